@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from jssl import tasks
-from jssl.train import cluster
-from jssl.train.program import Program, flat_state
-from jssl.train.retention import Retention
-from jssl.train.saver import Saver
+from jssl.trainer import cluster
+from jssl.trainer.program import Program, flat_state
+from jssl.trainer.retention import Retention
+from jssl.trainer.saver import Saver
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jssl.train import checkpoint
+from jssl.trainer import checkpoint
 from tests.support import Job, rows, saved_arrays
 
 MOMENTS = "start-up", "compilation", "evaluation", "training", "saving"

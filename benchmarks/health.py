@@ -17,8 +17,8 @@ from jssl.losses import prototypes
 from jssl.report import history, page
 from jssl.task import Evaluation
 from jssl.tasks.dino.network import spread
-from jssl.train import cluster
-from jssl.train.program import Program
+from jssl.trainer import cluster
+from jssl.trainer.program import Program
 
 
 def measure(name: str, function: Callable[[], object], times: int) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jssl.config.run import ClusterConfig
 from jssl.evals import knn
-from jssl.train import cluster
+from jssl.trainer import cluster
 
 LIMIT_GB = 4
 MOST_GROWTH = 1.25  # Of the time for each row, from the smallest bank to the largest.

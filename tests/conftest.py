@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from jssl.train import cluster
+from jssl.trainer import cluster
 
 # Tests and the processes that they start share one cache, so that each program compiles once.
 os.environ.setdefault("JSSL_CACHE", str(Path(tempfile.gettempdir()) / f"jssl-test-cache-{os.getuid()}"))

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jssl import cli
-from jssl.train import checkpoint
+from jssl.trainer import checkpoint
 
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.py")

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     import numpy as np
 
     from jssl.planning import text, timing
-    from jssl.train import flops
+    from jssl.trainer import flops
     from jssl.weights import Encoder, open_weights
 
     bench_step.check_timing_arguments(args)

@@ -49,9 +49,9 @@ def run(args: argparse.Namespace) -> None:
 
     from jssl import logs, tasks
     from jssl.planning.measure import measure_step
-    from jssl.train import cluster
-    from jssl.train.program import Program
-    from jssl.train.run import explained_failures
+    from jssl.trainer import cluster
+    from jssl.trainer.failures import explained_failures
+    from jssl.trainer.program import Program
 
     check_timing_arguments(args)
     require(args.kernels >= 0, f"--kernels is {args.kernels}, but must be 0 or more.")

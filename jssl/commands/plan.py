@@ -14,7 +14,7 @@ from jssl.errors import require
 from jssl.planning import gpus, summary
 from jssl.planning.plan import plan_run
 from jssl.planning.text import GIB
-from jssl.tasks import stages
+from jssl.run import stages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -23,8 +23,8 @@ from jssl.errors import JsslError, UsageError, require
 from jssl.tasks.flow import stored
 from jssl.tasks.flow.evaluation import to_image
 from jssl.tasks.flow.generator import Generator, GeneratorSpec
-from jssl.train import cluster
-from jssl.train.layout import choose_compute
+from jssl.trainer import cluster
+from jssl.trainer.layout import choose_compute
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import argparse
 from pathlib import Path
 
 from jssl.errors import require
-from jssl.tasks import sequence, stages
-from jssl.train import workdir
+from jssl.run import sequence, stages
+from jssl.trainer import workdir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

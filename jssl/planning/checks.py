@@ -12,8 +12,8 @@ from typing import Any
 from jssl import data, trees
 from jssl.errors import UsageError
 from jssl.planning.text import GIB
-from jssl.train import resume
-from jssl.train.program import Program, flat_state
+from jssl.run import resume
+from jssl.trainer.program import Program, flat_state
 
 SAMPLE_IMAGES, SAMPLE_SECONDS = 512, 5.0  # Whichever comes first.
 

@@ -12,7 +12,7 @@ from jssl.planning import traffic
 from jssl.planning.collectives import Collective, as_collective
 from jssl.planning.gpus import Gpu
 from jssl.planning.hlo import Computation, Instruction, Module
-from jssl.train.flops import ATTENTION_PRODUCTS
+from jssl.trainer.flops import ATTENTION_PRODUCTS
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import jax
 
 from jssl.planning import cost, hlo
 from jssl.planning.gpus import Gpu, Target
-from jssl.train import batches
-from jssl.train.program import Program
+from jssl.trainer import batches
+from jssl.trainer.program import Program
 from jssl.trees import Tree
 
 # The running step's batch, the one before it, whose metrics are not yet read, and those that are fetched ahead.

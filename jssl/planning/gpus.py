@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from jssl.errors import UsageError, require
-from jssl.train.layout import Hardware
+from jssl.trainer.layout import Hardware
 
 MOST_DEVICES = 4096
 USABLE_SHARE = 0.9  # Of a GPU's memory: what the trainer asks XLA to take.

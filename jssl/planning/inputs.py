@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jssl.config import schema
+from jssl.config.links import NotYetTrained
 from jssl.config.run import RunConfig
 from jssl.errors import UsageError
 from jssl.task import Task
-from jssl.tasks.links import NotYetTrained
 
 # Keys that name inputs, and the values that name none. A config need not have them.
 NO_EVALUATION: dict[str, Any] = {"evaluation.train_path": "", "evaluation.val_path": "", "evaluation.sets": {}}

@@ -12,7 +12,7 @@ import numpy as np
 from jssl import sharding
 from jssl.planning import estimate, gpus, phases, profile, timing
 from jssl.task import Group
-from jssl.train.program import Program
+from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 

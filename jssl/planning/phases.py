@@ -4,7 +4,7 @@ import collections
 import random
 from typing import NamedTuple
 
-from jssl.train.program import Program
+from jssl.trainer.program import Program
 
 SAMPLED_STEPS = 2000
 

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 
 from jssl import trees
+from jssl.config.links import NotYetTrained
 from jssl.errors import UsageError
 from jssl.planning import checks, cost, estimate, gpus, inputs, phases, search
 from jssl.planning.gpus import Target
 from jssl.planning.measure import settings_of
 from jssl.planning.text import GIB
-from jssl.tasks.links import NotYetTrained
-from jssl.tasks.stages import Stage
-from jssl.train import workdir
-from jssl.train.program import Program
+from jssl.run.stages import Stage
+from jssl.trainer import workdir
+from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from jssl.planning import estimate, gpus
 from jssl.planning.estimate import Memory
 from jssl.planning.gpus import Target
 from jssl.task import Task
-from jssl.train.layout import STATE_SHARE, divisors
-from jssl.train.program import Program
+from jssl.trainer.layout import STATE_SHARE, divisors
+from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 

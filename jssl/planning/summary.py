@@ -6,7 +6,7 @@ from typing import Any
 
 from jssl.planning import text
 from jssl.planning.text import duration, figure
-from jssl.train.diagnostics import short_count
+from jssl.trainer.diagnostics import short_count
 
 Plan = Mapping[str, Any]
 Rows = Iterator[tuple[str, str]]

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from jssl.data.workers import usable_cores
-from jssl.train import flops, progress, workdir
+from jssl.trainer import flops, progress, workdir
 
 _CUDA_LIBRARIES = "nvidia-cudnn-cu12", "nvidia-cublas-cu12", "nvidia-nccl-cu12"
 

@@ -33,7 +33,7 @@ def task_class(name: object) -> type[Task]:
 
 def load_config(name: str, overrides: Mapping[str, str], *, quiet: bool = False) -> tuple[type[Task], RunConfig]:
     """Reads a config of one stage, applies the overrides, and checks the result."""
-    from jssl.tasks import stages  # Which needs `task_class`.
+    from jssl.run import stages  # Which needs `task_class`.
 
     first, *others = stages.load(name, overrides, quiet=quiet)
     require(

@@ -13,7 +13,7 @@ import tensorstore
 from jssl import trees
 from jssl.config import schema
 from jssl.errors import UsageError, require
-from jssl.train import checkpoint
+from jssl.trainer import checkpoint
 from jssl.weights import native
 from jssl.weights.model import ModelSpec, Weights, check_tensors, shapes
 from jssl.weights.tensors import Box, Lazy, Shape, Tensor

@@ -10,8 +10,8 @@ from jssl.models.config import BackboneConfig, HeadConfig
 from jssl.tasks.dino import initial
 from jssl.tasks.dino.config import StudentConfig
 from jssl.tasks.dino.task import DinoTask
-from jssl.train.layout import Hardware
-from jssl.train.program import Program, flat_state
+from jssl.trainer.layout import Hardware
+from jssl.trainer.program import Program, flat_state
 from tests.parity.reference import assert_close, channels_last, section, to_params
 from tests.parity.settings import to_config
 

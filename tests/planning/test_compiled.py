@@ -14,8 +14,8 @@ import pytest
 
 from jssl import sharding, tasks, trees
 from jssl.planning import cost, gpus, hlo, inputs, search
-from jssl.train import flops
-from jssl.train.compiler import GPU_OPTIONS
+from jssl.trainer import flops
+from jssl.trainer.compiler import GPU_OPTIONS
 from tests import support
 from tests.planning import counted
 

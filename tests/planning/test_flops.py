@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import pytest
 
 from jssl.planning import cost, hlo
-from jssl.train import flops
+from jssl.trainer import flops
 from tests import support
 from tests.planning import counted
 

@@ -10,9 +10,9 @@ import numpy as np
 from jssl import tasks, weights
 from jssl.data import PixelInfo
 from jssl.models.config import BackboneConfig, HeadConfig
-from jssl.train import metrics
-from jssl.train.layout import Hardware
-from jssl.train.program import Program
+from jssl.trainer import metrics
+from jssl.trainer.layout import Hardware
+from jssl.trainer.program import Program
 from tests.support import TINY
 
 TEACHER = BackboneConfig(embed_dim=24, depth=1, num_heads=2, patch_size=6, layerscale=1.0, drop_path_rate=0.0)

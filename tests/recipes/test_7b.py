@@ -3,7 +3,7 @@
 import pytest
 
 from jssl.planning import estimate, gpus
-from jssl.train.program import Program
+from jssl.trainer.program import Program
 from tests.recipes.support import load
 
 pytestmark = pytest.mark.cuda

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from jssl.errors import UsageError
+from jssl.run import resume
 from jssl.tasks.dino import recipe
 from jssl.tasks.dino.config import GramConfig
-from jssl.train import checkpoint, resume
-from jssl.train.program import flat_state
+from jssl.trainer import checkpoint
+from jssl.trainer.program import flat_state
 from tests.recipes.support import program, write_teacher
 from tests.support import saved_arrays, train
 

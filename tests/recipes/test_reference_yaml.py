@@ -9,7 +9,7 @@ import jssl
 from jssl import trees
 from jssl.config import durations, schema
 from jssl.errors import UsageError
-from jssl.train.layout import fit_sizes
+from jssl.trainer.layout import fit_sizes
 from tests.recipes.support import load
 
 V2 = """

@@ -10,8 +10,8 @@ import jssl
 from jssl import stopping, tasks, weights
 from jssl.config import durations, loading
 from jssl.errors import Preempted, UsageError
-from jssl.tasks import stages
-from jssl.train import checkpoint, metrics
+from jssl.run import stages
+from jssl.trainer import checkpoint, metrics
 from tests.recipes.support import program
 from tests.support import Job, column, rows, saved_arrays, train
 

@@ -8,7 +8,7 @@ from jssl.compute import Compute
 from jssl.config import schema
 from jssl.errors import UsageError
 from jssl.tasks import load_config
-from jssl.train.step import root_key
+from jssl.trainer.step import root_key
 from tests.scoring.conftest import LINEAR, save_set, table, top
 from tests.support import column, rows, saved_arrays
 from tests.weights.support import CONVNEXT, random_weights, saved

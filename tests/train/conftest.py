@@ -5,7 +5,7 @@ import pytest
 
 from jssl import stopping
 from jssl.errors import Preempted
-from jssl.train.loop import Loop
+from jssl.trainer.loop import Loop
 from tests.support import ROOT, train
 
 TOY = str(ROOT / "tests" / "train" / "toy.py")

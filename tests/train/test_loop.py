@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jssl.errors import JsslError, UsageError
-from jssl.train import checkpoint, compiler, workdir
+from jssl.trainer import checkpoint, compiler, workdir
 from tests import support
 from tests.support import column, rows, saved_arrays
 from tests.train import conftest

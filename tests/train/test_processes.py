@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
-from jssl.train import checkpoint
+from jssl.trainer import checkpoint
 from tests.support import ROOT, Job, arguments, column, rows, saved_arrays, train
 from tests.train.conftest import EVALUATED, TOY
 

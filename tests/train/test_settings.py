@@ -12,9 +12,9 @@ from jssl.config.run import AtMost, TrainConfig
 from jssl.errors import UsageError
 from jssl.optim import OptimConfig, Optimizer, Rates, Rule
 from jssl.schedules import ScheduleConfig
-from jssl.train import cluster, layout
-from jssl.train.diagnostics import short_count
-from jssl.train.program import Program
+from jssl.trainer import cluster, layout
+from jssl.trainer.diagnostics import short_count
+from jssl.trainer.program import Program
 from tests.support import TINY, arguments
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from jssl.train import batches
+from jssl.trainer import batches
 from tests.support import TINY, column, rows, saved_arrays, train
 from tests.train.conftest import EVALUATED, TINY_FLOW, train_until
 

@@ -14,8 +14,8 @@ from jssl import cli, logs, sharding
 from jssl.config import schema
 from jssl.config.run import CheckpointConfig
 from jssl.errors import UsageError
-from jssl.train.retention import Retention
-from jssl.train.saver import Saver
+from jssl.trainer.retention import Retention
+from jssl.trainer.saver import Saver
 from jssl.weights import Weights, open_weights
 from jssl.weights.export import export
 from jssl.weights.tensors import whole

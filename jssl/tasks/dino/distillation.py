@@ -9,12 +9,11 @@ import numpy as np
 
 from jssl import tasks, trees, weights
 from jssl.compute import Compute
-from jssl.config import durations, schema
+from jssl.config import durations, links, schema
 from jssl.data import CropsConfig, PixelInfo
 from jssl.errors import require
 from jssl.models.resize import resize_grid
 from jssl.optim import Rule
-from jssl.tasks import links
 from jssl.tasks.dino import initial, reference_yaml
 from jssl.tasks.dino.config import DinoConfig, DinoOptimConfig, DistillationConfig, StudentConfig, TeacherConfig
 from jssl.tasks.dino.network import Network

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from jssl import trees
+from jssl.config import links
 from jssl.data import CropsConfig, PixelInfo
 from jssl.errors import UsageError, require
 from jssl.models.config import BackboneConfig, HeadConfig
-from jssl.tasks import links
 from jssl.tasks.dino.config import DinoConfig, StudentConfig
 from jssl.weights import ModelSpec, Weights, open_weights
 

@@ -20,7 +20,7 @@ from jssl.tasks.flow.config import FlowConfig
 from jssl.tasks.flow.features import Space
 from jssl.tasks.flow.generator import Drawn, Generator
 from jssl.tasks.flow.images import Images
-from jssl.train import cluster
+from jssl.trainer import cluster
 from jssl.trees import Tree
 
 logger = logging.getLogger(__name__)

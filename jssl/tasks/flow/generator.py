@@ -19,7 +19,7 @@ from jssl.config.schema import settings
 from jssl.models.unet import UNet, UNetConfig
 from jssl.tasks.flow import continuous, discrete
 from jssl.tasks.flow.config import ObjectiveConfig, SamplingConfig
-from jssl.train.step import root_key
+from jssl.trainer.step import root_key
 from jssl.trees import Tree
 
 _SAMPLING = 2  # Keeps its keys apart from those of initialisation and training.

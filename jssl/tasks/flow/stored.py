@@ -12,7 +12,7 @@ from jssl.compute import Compute
 from jssl.config import schema
 from jssl.errors import UsageError, require
 from jssl.tasks.flow.generator import GeneratorSpec
-from jssl.train import checkpoint
+from jssl.trainer import checkpoint
 from jssl.trees import Tree
 from jssl.weights import native, safetensors_file
 from jssl.weights.model import check_tensors

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jssl.compute import Compute
+from jssl.config import links
 from jssl.data import PixelInfo
 from jssl.errors import JsslError, UsageError, require
 from jssl.evals.frozen import PATH, Frozen
-from jssl.tasks import links
 from jssl.tasks.probe.config import CustomEncoderConfig, ProbeConfig
 from jssl.trees import Tree
 

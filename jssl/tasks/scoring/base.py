@@ -13,14 +13,13 @@ import numpy as np
 
 from jssl import data
 from jssl.compute import Compute
-from jssl.config import schema
+from jssl.config import links, schema
 from jssl.config.run import PerDevice
 from jssl.data.unreadable import is_tolerable
 from jssl.errors import UsageError, require
 from jssl.evals import frozen
 from jssl.evals.features import Encoder, extract, from_all
 from jssl.task import Evaluation, Evaluator, Metrics, Task
-from jssl.tasks import links
 from jssl.tasks.scoring.config import ScoringConfig
 from jssl.tasks.scoring.sets import Labelled
 from jssl.trees import Tree

@@ -1,10 +1,8 @@
 """Sets a run up, from a config and a work folder, and hands it to the loop."""
 
 import contextlib
-import errno
 import functools
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -12,12 +10,14 @@ import jax
 from jssl import files, logs, sharding, stopping
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
-from jssl.errors import JsslError, Preempted, UsageError, require
+from jssl.errors import Preempted, require
+from jssl.run import resume
 from jssl.task import Task, TrainState
-from jssl.train import checkpoint, cluster, diagnostics, resume, workdir
-from jssl.train.layout import Hardware
-from jssl.train.loop import Loop
-from jssl.train.program import Program
+from jssl.trainer import checkpoint, cluster, diagnostics, workdir
+from jssl.trainer.failures import explained_failures
+from jssl.trainer.layout import Hardware
+from jssl.trainer.loop import Loop
+from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,10 @@ def run(task_class: type[Task], config: RunConfig, folder: Path) -> None:
             logger.info("Resuming from step %d, in %s.", origin.metadata["step"], origin.directory)
         if any(cluster.exchange(stopping.requested.is_set())):
             raise Preempted("Stopped while starting. Run the same command again to go on.")
-        loop = stack.enter_context(contextlib.closing(Loop(program, state, origin, folder, watchdog)))
+        elapsed = origin.metadata["elapsed_seconds"] if origin and origin.stored else 0.0
+        digests = resume.digests(program, state, resume.omitted_paths(program, origin))
+        loop = Loop(program, state, folder, watchdog, elapsed=elapsed, digests=digests)
+        stack.callback(loop.close)
         del state  # The loop owns it, and replaces it at every step.
         if config.mode == "train":
             loop.train()
@@ -126,30 +129,3 @@ def _check_purpose(program: Program, origin: resume.Origin | None, folder: Path)
 def _at_first_step(program: Program, state: TrainState) -> TrainState:
     places = sharding.shardings_of(program.shapes.aux)
     return state.replace(aux=jax.jit(program.task.at_first_step, donate_argnums=0, out_shardings=places)(state.aux))  # type: ignore[attr-defined]
-
-
-@contextlib.contextmanager
-def explained_failures() -> Iterator[None]:
-    """Turns the failures that users can do something about into messages."""
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        first_line = str(error).partition("\n")[0][:300]
-        if "RESOURCE_EXHAUSTED" in first_line or "out of memory" in first_line.lower():
-            raise UsageError(
-                f"The device is out of memory ({first_line}). Set train.remat to matmuls or full, lower "
-                "train.micro_batch_size and train.group_size, or shard over more devices with sharding.fsdp. "
-                "`jssl plan` finds a setting that fits. If it was evaluating, lower evaluation.batch_size."
-            ) from error
-        if any(library in first_line.lower() for library in ("gloo", "nccl")):
-            raise JsslError(
-                f"Lost contact with a peer ({first_line}). Run the same command again to resume."
-            ) from error
-        raise
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
-            raise
-        raise JsslError(
-            f"Could not write to the work folder: {error}. Free some space or make it writable, then run the same "
-            "command again to resume from the last checkpoint."
-        ) from error

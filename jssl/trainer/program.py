@@ -14,10 +14,10 @@ from jssl import sharding
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
 from jssl.task import Group, Task, TrainState
-from jssl.train import flops
-from jssl.train.compiler import compile_step
-from jssl.train.layout import Hardware, choose_compute, fit_sizes, make_layout
-from jssl.train.step import INITIAL_LOSS_SCALE, Step, root_key
+from jssl.trainer import flops
+from jssl.trainer.compiler import compile_step
+from jssl.trainer.layout import Hardware, choose_compute, fit_sizes, make_layout
+from jssl.trainer.step import INITIAL_LOSS_SCALE, Step, root_key
 
 logger = logging.getLogger(__name__)
 

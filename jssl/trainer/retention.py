@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jssl.config.run import CheckpointConfig
-from jssl.train import checkpoint, metrics
+from jssl.trainer import checkpoint, metrics
 
 KEYS = "max_to_keep", "keep_every", "keep_steps", "best"
 

@@ -14,12 +14,12 @@ from jssl.config import schema
 from jssl.config.run import RunConfig
 from jssl.errors import JsslError, Preempted, UsageError
 from jssl.task import Evaluation, Evaluator, Group, Metrics, TrainState
-from jssl.train import checkpoint, cluster, diagnostics, metrics, resume, workdir
-from jssl.train.batches import Batches
-from jssl.train.program import Program, flat_state
-from jssl.train.progress import Progress
-from jssl.train.retention import Retention
-from jssl.train.saver import Saver
+from jssl.trainer import checkpoint, cluster, diagnostics, metrics, workdir
+from jssl.trainer.batches import Batches
+from jssl.trainer.program import Program, flat_state
+from jssl.trainer.progress import Progress
+from jssl.trainer.retention import Retention
+from jssl.trainer.saver import Saver
 
 logger = logging.getLogger(__name__)
 
@@ -45,24 +45,26 @@ class Loop:
         self,
         program: Program,
         state: TrainState,
-        origin: resume.Origin | None,
         folder: Path,
         watchdog: stopping.Watchdog,
+        *,
+        elapsed: float,
+        digests: dict[str, str],
     ) -> None:
+        """`elapsed`: seconds of earlier starts. `digests`: of the constant weights, which checkpoints leave out."""
         self.program, self.task, self.config = program, program.task, program.config
         self.state, self.folder, self.watchdog = state, folder, watchdog
         self.step, train = int(state.step), self.config.train
         self.evaluators, self.inspectors = self.task.evaluators(), self.task.inspectors()
         self.retention = Retention(self.config.checkpointing, train.start)
         self.saver = Saver(folder / "checkpoints", self.retention, self.config.cluster.stall_timeout)
-        elapsed = origin.metadata["elapsed_seconds"] if origin and origin.stored else 0.0
         self.progress = Progress(
             range(self.step, train.end if self.config.mode == "train" else 0), train.batch_size, elapsed
         )
         self.record: metrics.Record | None = None
         if jax.process_index() == 0:
             self.record = metrics.Record(folder, self.step if self.config.mode == "train" else None)
-        self._digests = resume.digests(program, state, resume.omitted_paths(program, origin))
+        self._digests = digests
         self._saved = cluster.on_first_process(lambda: max(checkpoint.steps(self.saver.folder), default=None))
         self._in_flight: _InFlight | None = None
         self._stop = 0

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from jssl import trees
-from jssl.config import loading, schema
+from jssl.config import links, loading, schema
 from jssl.config.run import RunConfig
 from jssl.errors import UsageError, require
 from jssl.task import Task
-from jssl.tasks import links, task_class
+from jssl.tasks import task_class
 from jssl.tasks.dino import reference_yaml
 from jssl.tasks.dino.config import merged
 

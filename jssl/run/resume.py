@@ -15,8 +15,8 @@ from jssl.config import schema
 from jssl.config.run import RunConfig
 from jssl.errors import UsageError, require
 from jssl.task import Task, TrainState
-from jssl.train import checkpoint, retention, saver, workdir
-from jssl.train.program import Program, flat_state
+from jssl.trainer import checkpoint, retention, saver, workdir
+from jssl.trainer.program import Program, flat_state
 
 logger = logging.getLogger(__name__)
 

@@ -10,16 +10,15 @@ from pathlib import Path
 import jax
 
 from jssl import logs, stopping, trees
-from jssl.config import durations, schema
+from jssl.config import durations, links, schema
 from jssl.errors import Preempted, UsageError, require
 from jssl.report import live, page
-from jssl.tasks import links
+from jssl.run import start
+from jssl.run.stages import Stage
 from jssl.tasks.dino import distillation
 from jssl.tasks.dino.config import DinoConfig, merged
-from jssl.tasks.stages import Stage
-from jssl.train import checkpoint, cluster, workdir
-from jssl.train import run as trainer
-from jssl.train.program import Program
+from jssl.trainer import checkpoint, cluster, workdir
+from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ def run(stages: list[Stage], root: Path) -> None:
     """Every process of the job calls it."""
     stages = [step for stage in stages for step in _with_head_training(stage)]
     if len(stages) == 1 and not stages[0].name:
-        return trainer.run(stages[0].task, stages[0].config, root)
+        return start.run(stages[0].task, stages[0].config, root)
     cluster.initialize(stages[0].config.cluster)
     logs.set_process(jax.process_index())
     first = cluster.on_first_process(lambda: _find_current(stages, root))
@@ -47,7 +46,7 @@ def run(stages: list[Stage], root: Path) -> None:
             raise Preempted("Stopped between stages. Run the same command again to go on.")
         logger.info("Stage %s, in %s.", stage.name or "distillation", _folder(stage, root))
         values = merged(schema.to_plain(stage.config), trees.unflatten(sources))
-        trainer.run(stage.task, schema.build(stage.task.Config, values), root / stage.name)
+        start.run(stage.task, schema.build(stage.task.Config, values), root / stage.name)
         # The next stage needs the memory of this one's state and programs.
         jax.clear_caches()
         gc.collect()

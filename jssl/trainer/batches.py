@@ -12,7 +12,7 @@ import numpy as np
 from jssl import data, sharding
 from jssl.errors import UsageError
 from jssl.task import Feed, Group
-from jssl.train.program import Program
+from jssl.trainer.program import Program
 
 PREFETCH = 2
 

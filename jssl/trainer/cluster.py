@@ -21,8 +21,8 @@ from jax.experimental.compilation_cache import compilation_cache
 from jssl import files
 from jssl.config.run import ClusterConfig
 from jssl.errors import UsageError, require
-from jssl.train import host_memory
-from jssl.train.layout import Hardware
+from jssl.trainer import host_memory
+from jssl.trainer.layout import Hardware
 
 logger = logging.getLogger(__name__)
 

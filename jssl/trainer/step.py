@@ -15,7 +15,7 @@ from jssl import sharding, trees
 from jssl.optim import Flat, Optimizer
 from jssl.sharding import AXES, REPLICA
 from jssl.task import Clock, Group, Metrics, Task, TrainState, metric_prefix
-from jssl.train.layout import Layout
+from jssl.trainer.layout import Layout
 from jssl.trees import Tree
 
 INITIAL_LOSS_SCALE = 2.0**16

@@ -11,7 +11,7 @@ import optax
 
 from jssl import trees
 from jssl.task import Group, TrainState
-from jssl.train.program import Program
+from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 

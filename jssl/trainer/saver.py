@@ -12,8 +12,8 @@ import orbax.checkpoint as ocp
 
 from jssl import files
 from jssl.errors import JsslError
-from jssl.train import checkpoint
-from jssl.train.retention import Retention
+from jssl.trainer import checkpoint
+from jssl.trainer.retention import Retention
 
 _UNFINISHED = ".unfinished"  # Being written, or being deleted.
 

@@ -8,7 +8,7 @@ import jax
 
 from jssl.config.run import TrainConfig
 from jssl.errors import UsageError
-from jssl.train import host_memory
+from jssl.trainer import host_memory
 
 logger = logging.getLogger(__name__)
 
