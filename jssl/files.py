@@ -1,7 +1,11 @@
 """Files that appear whole or not at all, and where caches live."""
 
+import contextlib
 import json
 import os
+import shutil
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +17,29 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jssl"
 
 
-def write_text(path: Path, text: str) -> None:
-    """Replaces `path` in one step, so that a kill or a full disk leaves the old contents."""
-    partial = path.with_name(f".{path.name}.partial")
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Gives a hidden name beside `path`, at which to write a file or a folder. It is synced and takes the place of
+    `path` when the block ends, so that a kill or a full disk leaves the old contents. No two writers get one name,
+    even on two hosts, so no lock is needed. A folder cannot replace one that holds files: that raises OSError."""
+    partial = path.with_name(f".{uuid.uuid4().hex[:16]}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+        yield partial
+        for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
