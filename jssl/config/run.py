@@ -40,6 +40,10 @@ class TrainConfig:
     remat: Literal["none", "matmuls", "full"] = "none"
     scan_layers: bool | None = None  # None: scan, except on GPUs with `remat` none, where unrolled blocks are faster.
     attention: Literal["auto", "cudnn", "xla"] = "auto"
+    # jssl's own GPU kernels. auto: those that have been timed on this family of GPUs, and won.
+    kernels: Literal["auto", "on", "off"] = "auto"
+    # The same choice for single kernels, by name, which wins over `kernels`.
+    kernel: dict[str, Literal["auto", "on", "off"]] = dataclasses.field(default_factory=dict)
     deterministic: bool = False  # Repeatable GPU kernels, at some cost in speed.
     xla_options: dict[str, bool | int | str] = dataclasses.field(default_factory=dict)
 
