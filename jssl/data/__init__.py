@@ -1,12 +1,14 @@
 """The input pipeline: from a path to normalised crops and masks on the device."""
 
-from jssl.data.config import CropsConfig, DataConfig
+from jssl.data.config import DataConfig
+from jssl.data.crops import CropsConfig
 from jssl.data.dataset import Dataset, open_dataset
 from jssl.data.evaluation import EvalImages
 from jssl.data.feed import MultiCropFeed
 from jssl.data.masks import MaskConfig, mask_counts
 from jssl.data.pixels import PixelInfo
 from jssl.data.preview import save_preview
+from jssl.data.sample import Sample
 from jssl.data.unreadable import Unreadable, UnreadableLog
 from jssl.data.workers import stream
 
@@ -18,6 +20,7 @@ __all__ = [
     "MaskConfig",
     "MultiCropFeed",
     "PixelInfo",
+    "Sample",
     "Unreadable",
     "UnreadableLog",
     "mask_counts",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jssl.data.config import CropsConfig
+from jssl.data.crops import CropsConfig
 from jssl.data.pixels import PixelInfo
 
 # The columns of a crop's parameters. The first four also name the jitter's operations, which ORDER lists.

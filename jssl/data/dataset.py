@@ -15,12 +15,15 @@ import numpy as np
 from jssl.data.config import DataConfig
 from jssl.data.decode import Decoded, decode
 from jssl.data.pixels import PixelInfo
+from jssl.data.sample import Sample
 from jssl.data.sources import open_sources
 from jssl.data.sources.base import Source, sorted_classes, without_cached
 from jssl.data.sources.videos import open_video_source
 from jssl.data.survey import conform, survey
 from jssl.data.unreadable import Unreadable
+from jssl.data.user_source import UserSource, names_user_source
 from jssl.errors import UsageError, require
+from jssl.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +65,11 @@ class Dataset:
         """`[H, W, C]` pixels in the format of `pixels`, or Unreadable. It may shrink to a short side of `enough`."""
         return conform(decode(self.record(index), self.max_pixels, enough), self.pixels)
 
+    def sample(self, index: int, enough: int | None = None) -> Sample[np.ndarray]:
+        """What `read` gives, with its name, and its label as a position in `classes` or -1."""
+        source, own = self._locate(index)
+        return Sample(self.read(index, enough), int(self._positions[source][source.labels[own]]), source.name(own))
+
     @functools.cached_property
     def classes(self) -> tuple[str, ...]:
         return sorted_classes({name for source in self.sources for name in source.classes})
@@ -73,9 +81,13 @@ class Dataset:
             return None
         if len(self.sources) == 1:
             return self.sources[0].labels
+        return np.concatenate([self._positions[source][source.labels] for source in self.sources])
+
+    @functools.cached_property
+    def _positions(self) -> dict[Source, np.ndarray]:
+        """Turns each source's own labels into those of the set."""
         position = {name: i for i, name in enumerate(self.classes)}
-        tables = (np.array([*(position[name] for name in source.classes), -1], np.int32) for source in self.sources)
-        return np.concatenate([table[source.labels] for table, source in zip(tables, self.sources, strict=True)])
+        return {source: np.array([*map(position.get, source.classes), -1], np.int32) for source in self.sources}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -85,7 +97,7 @@ class Dataset:
             digest.update(source.identity.encode())
         for part in self.ranges:
             budget = _DIGEST_BYTES
-            for index in spread_sample(part, _DIGEST_IMAGES):
+            for index in evenly_spaced(part, _DIGEST_IMAGES):
                 with contextlib.suppress(Unreadable):
                     content = self.record(index)
                     digest.update(content := content if isinstance(content, bytes) else content.tobytes())
@@ -140,7 +152,10 @@ def open_videos(config: DataConfig, path: str | Sequence[str], key: str) -> Data
 def _open_path(text: str, config: DataConfig, key: str, what: Literal["images", "videos"] = "images") -> list[Source]:
     sources: list[Source]
     try:
-        sources = open_sources(text, config) if what == "images" else [open_video_source(text, config)]
+        if names_user_source(text):
+            sources = [UserSource(UserCode(text, "the source"))]
+        else:
+            sources = open_sources(text, config) if what == "images" else [open_video_source(text, config)]
         classes = {name for source in sources for name in source.classes}
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from error
@@ -153,15 +168,15 @@ def _open_path(text: str, config: DataConfig, key: str, what: Literal["images", 
     return sources
 
 
-def spread_sample(part: range, count: int) -> list[int]:
-    """Evenly spaced indices, in an order of which every beginning is well spread too."""
+def evenly_spaced(part: range, count: int) -> list[int]:
+    """Indices across `part`, in an order of which every beginning covers it evenly too."""
     count = min(count, len(part))
     return [part[i * len(part) // count] for i in sorted(range(count), key=lambda i: f"{i:032b}"[::-1])]
 
 
 def _readable(dataset: Dataset, part: range, what: str, like: PixelInfo | None = None) -> Iterator[Decoded]:
     count, size, failure = 0, 0, ""
-    for index in spread_sample(part, _SURVEY_IMAGES):
+    for index in evenly_spaced(part, _SURVEY_IMAGES):
         try:
             image = decode(dataset.record(index), dataset.max_pixels, enough=64)
             if like is not None:

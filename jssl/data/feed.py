@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jssl.data import color, geometry
-from jssl.data.config import CropsConfig
+from jssl.data.crops import CropsConfig
 from jssl.data.dataset import Dataset
 from jssl.data.masks import MaskConfig, draw_masks
 from jssl.data.order import Draw, SampleOrder, generator

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from jssl.data.config import CropsConfig
+from jssl.data.crops import CropsConfig
 from jssl.data.pixels import holes
 
 MAX_ASPECT = 4 / 3

@@ -10,7 +10,7 @@ import numpy as np
 from jssl import data
 from jssl.data import clips, geometry, video
 from jssl.data.clip_augment import Augmentation
-from jssl.data.dataset import open_videos, spread_sample
+from jssl.data.dataset import evenly_spaced, open_videos
 from jssl.data.order import Draw, generator
 from jssl.data.sources.base import without_cached
 from jssl.data.sources.folder import suffix
@@ -114,7 +114,7 @@ class Samples:
 
     def _check_readable(self) -> None:
         failures = []
-        for position in spread_sample(range(len(self.labelled)), _TRIED_AT_START):
+        for position in evenly_spaced(range(len(self.labelled)), _TRIED_AT_START):
             try:
                 self.views(self.labelled[position])
                 return

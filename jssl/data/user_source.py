@@ -1,0 +1,185 @@
+"""Sources that are Python sequences: the one that a user's function builds, and a list given to `encoder.embed`."""
+
+import abc
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import re
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from jssl.data.decode import channels_first
+from jssl.data.sample import Sample
+from jssl.data.sources.base import Source, label_text, read_file, sorted_classes
+from jssl.data.unreadable import Unreadable
+from jssl.errors import UsageError, require
+from jssl.user_code import UserCode, is_reference
+
+log = logging.getLogger(__name__)
+
+_ARRAY_MODES = "L", "RGB", "I", "I;16", "I;16B", "F"  # Pillow's modes whose values are the pixels themselves.
+_TRIED_FOR_LABELS = 16
+
+
+def names_user_source(text: str) -> bool:
+    """`scans.h5:images` and `sample:name` have the form of MODULE:NAME too."""
+    return is_reference(text) and not Path(text).exists() and not re.match(r"sample:|.*\.(h5|hdf5):", text.lower())
+
+
+class _SequenceSource(Source):
+    """Each item is a `Sample`, its pixels alone, or a pair of pixels and label."""
+
+    classes: tuple[str, ...] = ()
+    _title: str
+
+    @abc.abstractmethod
+    def _sample(self, index: int) -> Sample[object]: ...
+
+    def name(self, index: int) -> str:
+        with contextlib.suppress(OSError):
+            sample = self._sample(index)
+            if sample.origin is not None:
+                return str(sample.origin)
+            if isinstance(sample.pixels, str | os.PathLike):
+                return str(Path(sample.pixels).expanduser().absolute())
+        return f"{self._title}[{index}]"
+
+    def record(self, index: int) -> bytes | np.ndarray:
+        pixels = self._sample(index).pixels
+        if isinstance(pixels, str | os.PathLike):
+            return read_file(Path(pixels).expanduser())
+        if isinstance(pixels, bytes | bytearray | memoryview):
+            return bytes(pixels)
+        array = _from_pillow(pixels) if isinstance(pixels, Image.Image) else pixels
+        array = np.asarray(array) if hasattr(array, "__array__") else None
+        if array is None or array.ndim not in (2, 3) or array.dtype.kind not in "buif":
+            found = f"a {type(pixels).__name__}" if array is None else f"{array.dtype} of shape {list(array.shape)}"
+            raise UsageError(
+                f"{self._title}[{index}] is {found}. Give an [H, W] or [H, W, C] array of numbers, an image file's "
+                "bytes, a PIL image or a path, alone or in a jssl.Sample."
+            )
+        is_turned = array.ndim == 3 and not isinstance(pixels, Image.Image) and channels_first(array.shape)
+        return np.moveaxis(array, 0, 2) if is_turned else np.atleast_3d(array)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.broadcast_to(np.int32(-1), len(self))
+
+    @property
+    def identity(self) -> str:
+        return hashlib.sha256(ascii((len(self), self.classes)).encode() + self.labels.tobytes()).hexdigest()
+
+
+class ListSource(_SequenceSource):
+    """Items in memory, without labels."""
+
+    kind = "list"
+
+    def __init__(self, items: Sequence[object], title: str) -> None:
+        self._items, self._title = items, title
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def _sample(self, index: int) -> Sample[object]:
+        return _as_sample(self._items[index])
+
+
+class UserSource(_SequenceSource):
+    """The sequence that a user's function returns. Every process and thread calls the function for itself, so that an
+    open connection is never pickled or shared. An OSError from the sequence marks one image as unreadable."""
+
+    kind = "your own source"
+
+    def __init__(self, code: UserCode) -> None:
+        self._code, self._title = code, code.reference
+        items = self._items
+        require(
+            hasattr(items, "__len__") and hasattr(items, "__getitem__"),
+            f"{code} returned a {type(items).__name__}. Return a list, or an object with __len__ and __getitem__.",
+        )
+        with code.blamed():
+            self._length = len(items)
+        require(self._length, f"{code} holds no images. Correct its code.")
+        names = self._class_names()
+        self.classes = sorted_classes(set(filter(None, names)))
+        position = {name: i for i, name in enumerate(self.classes)}
+        self._labels = np.array([position[name] if name else -1 for name in names], np.int32)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self._labels if self.classes else super().labels
+
+    @functools.cached_property
+    def _thread(self) -> threading.local:
+        return threading.local()
+
+    @property
+    def _items(self) -> Any:
+        if not hasattr(self._thread, "items"):
+            self._thread.items, self._thread.index = self._code(), None
+        return self._thread.items
+
+    def _sample(self, index: int) -> Sample[object]:
+        """The latest one is kept, since its pixels and its name are asked for one after the other."""
+        items, own = self._items, self._thread
+        if own.index != index:
+            try:
+                with self._code.blamed():
+                    own.sample, own.index = _as_sample(items[index]), index
+            except UsageError as error:
+                if isinstance(error.__cause__, OSError):
+                    raise OSError(f"{self._code} raised {error.__cause__!r}") from error
+                raise
+        return own.sample
+
+    def _class_names(self) -> list[str | None]:
+        """From the sequence's `labels`, or else from all of its items, unless the first few have none."""
+        with self._code.blamed():
+            labels = getattr(self._items, "labels", None)
+            labels = None if labels is None else list(labels)
+        if labels is None:
+            if all(self._label(index) is None for index in range(min(len(self), _TRIED_FOR_LABELS))):
+                return []
+            log.info("Reading all of %s for its labels. A `labels` attribute on it would spare that.", self._title)
+            labels = list(map(self._label, range(len(self))))
+        require(len(labels) == len(self), f"{self._code} has {len(self)} images, but {len(labels)} labels.")
+        return list(map(self._class_name, labels))
+
+    def _label(self, index: int) -> object:
+        with contextlib.suppress(OSError):
+            return self._sample(index).label
+        return None
+
+    def _class_name(self, label: object) -> str | None:
+        label = np.asarray(label).tolist() if hasattr(label, "__array__") else label
+        require(
+            isinstance(label, str | bytes | int | float | None),
+            f"{self._code} has a label that is a {type(label).__name__}. Give each image one name or number.",
+        )
+        return label_text(label)
+
+
+def _as_sample(item: Any) -> Sample[object]:
+    if isinstance(item, Sample):
+        return item
+    return Sample(*item) if isinstance(item, tuple) and len(item) == 2 else Sample(item)
+
+
+def _from_pillow(image: Image.Image) -> np.ndarray:
+    """The pixels that its file would give. Pillow decodes only now, and raises nearly every type on damaged input."""
+    try:
+        image = ImageOps.exif_transpose(image)
+        return np.asarray(image if image.mode in _ARRAY_MODES else image.convert("RGB"))
+    except Exception as error:
+        raise Unreadable(f"a damaged or closed PIL image ({error})") from error
