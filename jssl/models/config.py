@@ -27,46 +27,53 @@ CONVNEXT_STRIDE = 32
 
 @settings
 class BackboneConfig:
-    arch: str | None = "vit_large"  # None: the whole architecture comes from the initial weights.
-    # Each of these replaces the size that `arch` gives.
-    embed_dim: int | None = None
-    depth: int | None = None
-    num_heads: int | None = None
-    ffn_ratio: float | None = None
+    # A standard size, such as vit_small or convnext_tiny. None takes the whole architecture from the initial weights.
+    arch: str | None = "vit_large"
+    embed_dim: int | None = None  # A ViT's width. None takes it from `arch`.
+    depth: int | None = None  # A ViT's number of blocks. None takes it from `arch`.
+    num_heads: int | None = None  # The number of attention heads. None takes it from `arch`.
+    ffn_ratio: float | None = None  # The feed-forward layer's size, as a multiple of the width. None: as in `arch`.
     ffn_hidden_dim: int | None = None  # The exact hidden size, in place of the one that the ratio gives.
-    convnext_depths: tuple[int, int, int, int] | None = None
-    convnext_dims: tuple[int, int, int, int] | None = None
+    convnext_depths: tuple[int, int, int, int] | None = None  # Blocks in each ConvNeXt stage. None: as in `arch`.
+    convnext_dims: tuple[int, int, int, int] | None = None  # The width of each ConvNeXt stage. None: as in `arch`.
 
-    patch_size: int = 16
-    in_chans: int | None = None  # None: as many as the data has.
+    patch_size: int = 16  # The side of a patch, in pixels.
+    in_chans: int | None = None  # The number of input channels. None takes as many as the data has.
+    # The kind of feed-forward layer. A number after swiglu rounds its hidden size up to that multiple, in place of 8.
     ffn_layer: Literal["mlp", "swiglu", "swiglu32", "swiglu64", "swiglu128"] = "mlp"
+    # The kind of norm. layernorm has an epsilon of 1e-6, and the others 1e-5.
     norm_layer: Literal["layernorm", "layernormbf16", "rmsnorm"] = "layernorm"
-    layerscale: float | None = 1e-5
-    qkv_bias: bool = True
-    proj_bias: bool = True
-    ffn_bias: bool = True
-    mask_k_bias: bool = False
-    n_storage_tokens: int = 0
-    untie_cls_and_patch_norms: bool = False
-    untie_global_and_local_cls_norm: bool = False
+    layerscale: float | None = 1e-5  # The initial gain of each residual branch. None leaves LayerScale out.
+    qkv_bias: bool = True  # Whether the attention's queries, keys and values have biases.
+    proj_bias: bool = True  # Whether the attention's output has a bias.
+    ffn_bias: bool = True  # Whether the feed-forward layers have biases.
+    mask_k_bias: bool = False  # Whether the keys' bias is held at zero, which an export to timm needs.
+    n_storage_tokens: int = 0  # The number of storage tokens, also called registers.
+    untie_cls_and_patch_norms: bool = False  # Whether CLS and the storage tokens get a final norm of their own.
+    untie_global_and_local_cls_norm: bool = False  # Whether the CLS of local crops gets a final norm of its own.
 
-    pos_embed_rope_base: float | None = 100.0
-    pos_embed_rope_min_period: float | None = None
-    pos_embed_rope_max_period: float | None = None
-    pos_embed_rope_periods: tuple[float, ...] | None = None  # From a weights file; these win over both formulas.
+    pos_embed_rope_base: float | None = 100.0  # RoPE's periods are powers of this. None uses the next two keys.
+    pos_embed_rope_min_period: float | None = None  # RoPE's shortest period, when there is no base.
+    pos_embed_rope_max_period: float | None = None  # RoPE's longest period, when there is no base.
+    pos_embed_rope_periods: tuple[float, ...] | None = None  # RoPE's exact periods, which win over both formulas.
+    # Which side of the image spans RoPE's coordinates from -1 to 1: each by itself, the shorter or the longer.
     pos_embed_rope_normalize_coords: Literal["separate", "min", "max"] = "separate"
-    pos_embed_rope_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    # DINOv2's learned position table in place of RoPE: its side in patches, and how it is resized.
+    pos_embed_rope_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"  # The type in which RoPE's angles are computed.
+    # The side, in patches, of DINOv2's learned position table. None uses RoPE instead.
     pos_embed_table_size: int | None = None
-    pos_embed_table_antialias: bool = False
+    pos_embed_table_antialias: bool = False  # Whether the position table is resized with antialiasing.
+    # The position table is resized by (patches + offset) / its side. Meta's DINOv2 without registers uses 0.1.
+    # None takes the offset of the initial weights, or else 0.
+    pos_embed_table_offset: float | None = None
 
-    # These act in training only.
-    drop_path_rate: float = 0.3
-    pos_embed_rope_shift_coords: float | None = None
+    drop_path_rate: float = 0.3  # The share of the images that skip each residual branch in training.
+    pos_embed_rope_shift_coords: float | None = None  # Training shifts RoPE's coordinates by up to this. None: off.
+    # Training stretches each axis of RoPE's coordinates by up to this factor. None turns that off.
     pos_embed_rope_jitter_coords: float | None = None
+    # Training scales both axes of RoPE's coordinates together by up to this factor. None turns that off.
     pos_embed_rope_rescale_coords: float | None = None
-    fp8_enabled: bool = False
-    fp8_filter: str = "blocks"  # A regular expression, searched in names such as `blocks.attn.qkv`.
+    fp8_enabled: bool = False  # Whether training multiplies the blocks' matrices in 8-bit floats.
+    fp8_filter: str = "blocks"  # A regular expression that picks the fp8 layers, by names such as `blocks.attn.qkv`.
 
     def __post_init__(self) -> None:
         names = [*VIT_SIZES, *CONVNEXT_SIZES]
@@ -76,6 +83,8 @@ class BackboneConfig:
         for key in ("embed_dim", "depth", "num_heads", "ffn_ratio", "ffn_hidden_dim", "patch_size", "in_chans"):
             value = getattr(self, key)
             require(value is None or value > 0, f"student.{key} is {value}, but must be positive.")
+        offset = self.pos_embed_table_offset
+        require(0 <= (offset or 0) < 1, f"student.pos_embed_table_offset is {offset}; it must be in [0, 1).")
         require(self.n_storage_tokens >= 0, "student.n_storage_tokens must be 0 or more.")
         require(0 <= self.drop_path_rate < 1, f"student.drop_path_rate is {self.drop_path_rate}; it must be in [0, 1).")
         for key in ("pos_embed_rope_jitter_coords", "pos_embed_rope_rescale_coords"):
@@ -161,10 +170,10 @@ class BackboneConfig:
 
 @settings
 class HeadConfig:
-    head_n_prototypes: int = 65536
-    head_hidden_dim: int = 2048
-    head_bottleneck_dim: int = 256
-    head_nlayers: int = 3
+    head_n_prototypes: int = 65536  # The number of prototypes, which are the head's outputs.
+    head_hidden_dim: int = 2048  # The width of the head's hidden layers.
+    head_bottleneck_dim: int = 256  # The size of the normalised vector that is compared with the prototypes.
+    head_nlayers: int = 3  # The number of linear layers before the bottleneck.
 
     def __post_init__(self) -> None:
         for key in ("head_n_prototypes", "head_hidden_dim", "head_bottleneck_dim"):
