@@ -143,7 +143,8 @@ class ViT(nn.Module):
         prefix = self.cls_token
         if side := config.pos_embed_table_size:
             table = self.pos_embed[0, 1:].reshape(side, side, -1)
-            table = resize_grid(table, self._grid(view), "bicubic", config.pos_embed_table_antialias)
+            offset = config.pos_embed_table_offset or 0.0
+            table = resize_grid(table, self._grid(view), "bicubic", config.pos_embed_table_antialias, offset)
             x, prefix = (x + table.reshape(-1, config.width)).astype(dtype), prefix + self.pos_embed[:, :1]
         if config.n_storage_tokens:
             prefix = jnp.concatenate([prefix, self.storage_tokens], axis=1)
@@ -173,7 +174,7 @@ class ViT(nn.Module):
                 BlockInputs(drawn.kept_LG2K, self._rope_tables(view, drawn, x.shape[2]))
                 for x, view, drawn in zip(xs, views, draws, strict=True)
             ]
-            output: Any = block.apply({"params": sharding.whole(params)}, xs, inputs, lengths)
+            output: Any = block.apply({"params": sharding.gather(params)}, xs, inputs, lengths)
             return output, None
 
         if self.compute.remat != "none":
