@@ -79,7 +79,7 @@ def split_axis(spec: P, ndim: int) -> int | None:
 
 @struct.dataclass
 class Shard:
-    """One device's float32 part of a matrix, inside `shard_map`. `whole` turns it into the matrix."""
+    """One device's float32 part of a matrix, inside `shard_map`. `gather` turns it into the matrix."""
 
     value: jax.Array
     axis: int | None = struct.field(pytree_node=False)
@@ -98,11 +98,14 @@ def as_shards(tree: Tree, tree_specs: Tree, dtype: Any, reduce_dtype: Any) -> Tr
     return jax.tree.map_with_path(wrap, tree, tree_specs)
 
 
-def whole(tree: Tree) -> Tree:
+def gather(tree: Tree) -> Tree:
     """Gathers every Shard in the compute dtype. Its gradient is summed over `fsdp` in the reduction dtype."""
     return jax.tree.map(
         lambda x: _gather(x.value, x.axis, x.dtype, x.reduce_dtype) if is_shard(x) else x, tree, is_leaf=is_shard
     )
+
+
+whole = gather
 
 
 def scatter_sum(gradient: jax.Array, axis: int | None, reduce_dtype: Any) -> jax.Array:

@@ -67,7 +67,7 @@ class ToyTask(Task):
 
     def loss(self, params, aux, batch_G, targets, keys_G, clock):
         def block(x, weights):
-            return jnp.tanh(jnp.sin(x @ sharding.whole(weights)["kernel"])), None
+            return jnp.tanh(jnp.sin(x @ sharding.gather(weights)["kernel"])), None
 
         if self.compute.remat != "none":
             policies = {"matmuls": jax.checkpoint_policies.dots_saveable, "full": None}
