@@ -21,7 +21,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jssl import files
 from jssl.config.run import ClusterConfig
 from jssl.errors import UsageError, require
-from jssl.trainer import host_memory
+from jssl.trainer import cuda_wheels, host_memory
 from jssl.trainer.layout import Hardware
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ def initialize(config: ClusterConfig) -> None:
     env = os.environ
     if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & env.keys():
         env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.9"
+    cuda_wheels.warn_of_clash()
     enable_compile_cache()
     if jax.config.jax_platforms == "cpu" or not importlib.util.find_spec("jax_plugins"):  # type: ignore[attr-defined]
         host_memory.keep_between_steps()
