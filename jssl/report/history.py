@@ -3,13 +3,13 @@
 import collections
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jssl.report import verdict
 from jssl.report.curves import Curve
 from jssl.report.health import Alarm, Monitor
+from jssl.report.verdict import METRIC, Verdict, judge
 
 _LARGEST = 1e100  # Sums and axes of smaller numbers cannot overflow.
 
@@ -35,14 +35,12 @@ class History:
         self.curves: dict[str, Curve] = collections.defaultdict(Curve)
         self.scores: dict[str, Score] = {}  # The latest of each evaluator's metrics.
         self.knn_rows: list[dict[str, Any]] = []
-        with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
-            for line in file:
-                try:
-                    row = json.loads(line)
-                except ValueError:  # Cut short by a kill, or still being written.
-                    continue
-                if isinstance(row, dict) and isinstance(row.get("step"), int):
-                    self.add(row)
+        for row in read_rows(folder):
+            self.add(row)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return judge(self.knn_rows, self.folder, self.first_step)
 
     def add(self, row: Mapping[str, Any]) -> list[Alarm]:
         """Returns the alarms that the row raised or cleared."""
@@ -54,8 +52,8 @@ class History:
             self.scores |= {name + mark: Score(step, x, not i) for i, (name, x) in enumerate(values.items())}
             if mark:
                 return []
-            if {verdict.METRIC, "knn_val_images"} <= values.keys():
-                self.knn_rows.append({key: row[key] for key in ("step", verdict.METRIC, "knn_val_images")})
+            if {METRIC, "knn_val_images"} <= values.keys():
+                self.knn_rows.append({key: row[key] for key in ("step", METRIC, "knn_val_images")})
         self.step = max(self.step, step)
         for name, value in values.items():
             self.curves[name].add(step, value)
@@ -65,6 +63,23 @@ class History:
     def _count(self, key: str, default: int) -> int:
         value = self.settings.get(key)
         return value if isinstance(value, int) and value > 0 else default
+
+
+def read_rows(folder: Path) -> Iterator[dict[str, Any]]:
+    """The rows of metrics.jsonl, without a line that a kill cut short or the stray bytes that a crash may leave."""
+    with contextlib.suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line[line.index(b"{") : line.rindex(b"}") + 1].decode())
+            except ValueError:
+                continue
+            if isinstance(row.get("step"), int):
+                yield row
+
+
+def read_verdict(folder: Path) -> Verdict | None:
+    """None unless the work folder has a k-NN score at its run's first step, and a later one."""
+    return History(folder, folder.name).verdict
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

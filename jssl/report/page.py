@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from jssl import files
-from jssl.report import charts, health, pictures, sections, tables, verdict
+from jssl.report import charts, health, pictures, sections, tables
 from jssl.report.history import History
 
 NAME = "report.html"
@@ -40,7 +40,7 @@ def render(runs: Sequence[History]) -> str:
             "step": run.step,
             "progress": _progress(run),
             "status": status(run),
-            "verdict": _verdict(run),
+            "verdict": str(run.verdict or ""),
             "alarms": sorted(run.monitor.alarms.values(), key=lambda alarm: (alarm.until is not None, alarm.since)),
             "logged": _logged_warnings(run.folder),
             "headlines": _headlines(run),
@@ -71,19 +71,16 @@ def status(run: History) -> Status:
     alarms = run.monitor.alarms.values()
     if active := dict.fromkeys(alarm.problem.name for alarm in alarms if alarm.until is None):
         return Status("bad", f"Needs attention: {', '.join(name[0].lower() + name[1:] for name in active)}")
-    if _verdict(run).startswith("Verdict: worse"):
+    if (verdict := run.verdict) and verdict.word == "worse":
         return Status("bad", "Worse than at its start")
+    if verdict and verdict.word == "within noise":
+        return Status("neutral", f"No measurable gain{' so far' * (run.step < (run.end or 0))}")
     if any(name.endswith("teacher_sharpness") for name in run.curves) or "effective_rank" in run.curves:
         if not {health.UNIFORM, health.COLLAPSED} <= run.monitor.passed:
             start = run.first_step + run.monitor.grace
             return Status("neutral", f"Too early to tell: health is judged on the rows from step {start:,} on")
         return Status("good", "Healthy now, after earlier alarms" if alarms else "Healthy: no alarms")
     return Status("good", "No alarms now" if alarms else "No alarms")
-
-
-def _verdict(run: History) -> str:
-    steps = {row["step"] for row in run.knn_rows}
-    return verdict.verdict(run.knn_rows, run.folder, run.first_step) if steps > {run.first_step} else ""
 
 
 def _progress(run: History) -> str:

@@ -1,26 +1,18 @@
 """A run's record: metrics.jsonl, TensorBoard and the report."""
 
-import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tensorboardX import SummaryWriter
 
 from jssl import files
+from jssl.report.history import read_rows
 from jssl.report.live import Reporter
 
 Row = dict[str, Any]
-
-
-def read_rows(workdir: Path) -> Iterator[Row]:
-    """The rows of metrics.jsonl, without a last line that a kill cut short."""
-    with contextlib.suppress(FileNotFoundError), (workdir / "metrics.jsonl").open(encoding="utf-8") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):
-                yield json.loads(line)
 
 
 def evaluation_rows(workdir: Path) -> list[Row]:
