@@ -1,23 +1,22 @@
 import json
+from pathlib import Path
 
 import jax
 import pytest
 from safetensors.numpy import load_file
 
-
-@pytest.fixture(scope="session")
-def golden_dir(request):
-    return request.config.getoption("--golden-dir")
+SHIPPED = Path(__file__).resolve().parents[1] / "golden"
 
 
 @pytest.fixture(scope="session")
-def golden(golden_dir):
-    """Reads a file of `dinov3/` by name, and skips the test if it is absent."""
+def golden(request):
+    """Reads a file of `dinov3/` by name. Only a folder given by --golden-dir may lack one, which skips the test."""
+    folder = request.config.getoption("--golden-dir")
 
     def read(name):
-        path = golden_dir / "dinov3" / name
+        path = folder / "dinov3" / name
         if not path.exists():
-            pytest.skip(f"{path} is absent")
+            (pytest.fail if folder.resolve() == SHIPPED else pytest.skip)(f"{path} is absent")
         return json.loads(path.read_text()) if path.suffix == ".json" else load_file(path)
 
     return read

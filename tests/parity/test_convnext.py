@@ -41,7 +41,7 @@ def test_forward(case):
         return model.apply(variables, images), model.apply(variables, images, range(4), method="intermediate")
 
     last, stages = run(params)
-    assert last.storage.shape == (1, 0, config.width)
+    assert last.storage.shape == (len(images), 0, config.width)
     assert_close(last.cls, tensors["out.eval.cls"], atol=ATOL)
     assert_close(last.patches, tensors["out.eval.patch"], atol=ATOL)
     for stage, features in enumerate(stages):
@@ -61,11 +61,9 @@ def test_drop_path_scales_one_block_of_one_image(case, compute):
     run = jax.jit(lambda p, w: model.apply({"params": p}, [View(images, draws=Draws(weight_LGB=w))], method="views"))
     ones = np.ones((config.n_blocks, 2, 1), np.float32)
     weights, flat = ones.copy(), trees.flatten(params)
+    gains = [f"stages.{i}.{j}.gamma" for i, depth in enumerate(config.stage_depths) for j in range(depth)]
     weights[2:4, 1, 0] = 0, 1.25
-    edited = flat | {
-        "stages.2.0.gamma": 0 * flat["stages.2.0.gamma"],
-        "stages.2.1.gamma": 1.25 * flat["stages.2.1.gamma"],
-    }
+    edited = flat | {gains[2]: 0 * flat[gains[2]], gains[3]: 1.25 * flat[gains[3]]}
     (dropped,), (expected,) = run(params, weights), run(trees.unflatten(edited), ones)
     assert_close(dropped.patches[0], tensors["out.eval.patch"], atol=ATOL)
     assert_close(dropped.patches[1], expected.patches[1], atol=ATOL)
@@ -74,8 +72,9 @@ def test_drop_path_scales_one_block_of_one_image(case, compute):
 def test_drop_rates_rise_with_depth(case):
     model = make_backbone(dataclasses.replace(case[0], drop_path_rate=0.4), Compute())
     weights = np.asarray(jax.jit(model.draw, static_argnums=1)(jax.random.split(jax.random.key(0), 2), 4000).weight_LGB)
-    assert_close((weights == 0).mean((1, 2)), np.linspace(0, 0.4, 5), atol=0.02)  # Four standard errors.
-    assert_close(weights.max((1, 2)), 1 / np.linspace(1, 0.6, 5), atol=1e-6)
+    rates = np.linspace(0, 0.4, sum(case[0].stage_depths))
+    assert_close((weights == 0).mean((1, 2)), rates, atol=0.02)  # Four standard errors.
+    assert_close(weights.max((1, 2)), 1 / (1 - rates), atol=1e-6)
     assert (weights[:, 0] != weights[:, 1]).any()
 
 
