@@ -28,11 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument("--format", required=True, choices=FORMATS, help="the library that is to read it")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the folder to write")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in that folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace what an earlier jssl export wrote there")
 
 
 def run(args: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")  # The GPUs may be busy with the run itself.
     written = export(open_weights(args.source), args.format, args.out, args.overwrite)
-    how = _HOW_TO_LOAD[args.format].format(folder=str(args.out), local=f"local-dir:{args.out}", file=str(written[0]))
-    log.info("Wrote %s to %s. Load it with %s", ", ".join(path.name for path in written), args.out, how)
+    folder = written[0].parent
+    how = _HOW_TO_LOAD[args.format].format(folder=str(folder), local=f"local-dir:{folder}", file=str(written[0]))
+    log.info("Wrote %s to %s. Load it with %s", ", ".join(path.name for path in written), folder, how)

@@ -1,49 +1,100 @@
 """Writes weights in another library's format."""
 
-import tempfile
+import json
+import os
+import zipfile
 from pathlib import Path
+from typing import Any
 
+import safetensors
 import yaml
 
-from jssl import files
+from jssl import __version__
 from jssl.errors import UsageError, require
 from jssl.weights import safetensors_file, torch_file
 from jssl.weights.layouts import hf, reference, timm
 from jssl.weights.model import Weights
+from jssl.weights.native import whole_files
 from jssl.weights.tensors import whole
 
 FORMATS = ("hf", "timm", "dinov3")
 
 
 def export(weights: Weights, format: str, out: Path, overwrite: bool = False) -> list[Path]:
-    """Returns the files written. They are finished in a hidden folder, and only then moved into `out`."""
+    """Returns the files written, the weights first. `overwrite` allows it to replace the files of an earlier export."""
     require(format in FORMATS, f"The format is {format}; choose from {', '.join(FORMATS)}.")
-    require(out.is_dir() or not out.exists(), f"{out} is a file. Name a folder with --out.")
     if format == "dinov3":
         state, config = reference.convert(weights)
         torch_file.import_torch("--format=dinov3")
-        names = ["teacher_checkpoint.pth", "config.yaml"]
+        name, texts = "teacher_checkpoint.pth", {"config.yaml": yaml.safe_dump(config, sort_keys=False)}
     else:
         state, configs = (hf if format == "hf" else timm).convert(weights)
-        names = ["model.safetensors", *configs]
-    taken = [name for name in names if (out / name).exists()]
-    require(
-        overwrite or not taken, f"{out} already holds {', '.join(taken)}. Choose another --out, or add --overwrite."
-    )
+        configs["config.json"]["jssl_version"] = __version__
+        name, texts = "model.safetensors", {file: json.dumps(x, indent=2) + "\n" for file, x in configs.items()}
+    out, names = Path(os.path.realpath(os.path.expanduser(out))), [name, *texts]  # noqa: PTH111 (Path refuses ~x)
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as folder:
-            staging = Path(folder)
+        _check_destination(out, names, overwrite, weights.file)
+        with whole_files(out, names) as (partial, *others):
             if format == "dinov3":
-                torch_file.write(staging / names[0], state, config)
-                files.write_text(staging / names[1], yaml.safe_dump(config, sort_keys=False))
+                torch_file.write(partial, state, config)
             else:
-                shapes = {name: tensor.shape for name, tensor in state.items()}
-                safetensors_file.write(staging / names[0], shapes, map(whole, state.values()), {"format": "pt"})
-                for name, content in configs.items():
-                    files.write_json(staging / name, content)
-            for name in reversed(names):  # The weights come last, so that they never lie there without their config.
-                (staging / name).replace(out / name)
+                shapes = {key: tensor.shape for key, tensor in state.items()}
+                safetensors_file.write(partial, shapes, map(whole, state.values()), {"format": "pt"})
+            for path, text in zip(others, texts.values(), strict=True):
+                path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error}. Free some space, or choose another --out.") from error
     return [out / name for name in names]
+
+
+def _check_destination(out: Path, names: list[str], overwrite: bool, source: Path | None) -> None:
+    require(out.is_dir() or not out.exists(), f"{out} is a file. Name a folder with --out.")
+    taken = [name for name in names if os.path.lexists(out / name)]
+    foreign = [name for name in taken if not _is_exported(out / name)]
+    require(
+        not foreign,
+        f"{out} already holds {', '.join(foreign)}, which jssl export did not write and never replaces. "
+        "Choose another --out.",
+    )
+    require(
+        not source or all(source.resolve() != (out / name).resolve() for name in taken),
+        f"The export would replace its own source, {source}. Choose another --out.",
+    )
+    require(
+        overwrite or not taken, f"{out} already holds {', '.join(taken)}. Choose another --out, or add --overwrite."
+    )
+
+
+def _is_exported(path: Path) -> bool:
+    """Whether the file has the marks that `export` leaves, and that the other libraries drop when they save a model."""
+    if path.suffix == ".pth":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+                return any(torch_file.CONFIG_KEY.encode() in archive.read(name) for name in pickles)
+        except (OSError, zipfile.BadZipFile):
+            return False
+    if path.suffix == ".yaml":
+        return "jssl" in _keys(path)
+    config, processor = (_keys(path.with_name(name)) for name in ("config.json", "preprocessor_config.json"))
+    if path.name == "preprocessor_config.json":
+        return "jssl_pixels" in processor
+    is_ours = (
+        "jssl_pixels" in (processor if "model_type" in config else config) and "transformers_version" not in config
+    )
+    if path.suffix == ".json":
+        return is_ours
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            has_checksum = safetensors_file.VALUES_CHECKSUM in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+    return has_checksum or (is_ours and "jssl_version" not in config)  # The first release marked only the config.
+
+
+def _keys(path: Path) -> dict[str, Any]:
+    try:
+        content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError):
+        return {}
+    return content if isinstance(content, dict) else {}

@@ -1,47 +1,139 @@
-"""Downloads a model from the Hugging Face Hub, into that library's cache."""
+"""Finds a model of the Hugging Face Hub in that library's cache, or else downloads it there."""
 
+import contextlib
+import fnmatch
+import json
+import logging
+import queue
 import re
+import threading
+import time
 from pathlib import Path
 
 from jssl.errors import UsageError
+from jssl.weights import torch_file
+
+log = logging.getLogger(__name__)
+
+# How long the hub may take to answer at all, and how long a download may then stand still.
+ANSWER_SECONDS, STALL_SECONDS = 20.0, 120.0
+THREAD = "jssl download"
+_PROCESSOR = "preprocessor_config.json"
+_WEIGHTS = "model*.safetensors*", "pytorch_model*.bin*"  # In order of preference, each with its index.
 
 
-def is_name(source: str) -> bool:
-    """Whether `source` has the form owner/name or owner/name@revision, and is not plainly meant as a path."""
-    return (
-        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", source) is not None
-        and not source.endswith((".pth", ".pt", ".bin", ".safetensors"))
-        and not source.startswith("runs/")
-    )
+def full_name(source: str) -> str | None:
+    """The owner/name or owner/name@revision that `source` stands for. None if it is plainly meant as a path."""
+    source = re.sub(r"^hf[-_]hub:", "", source)
+    if source.endswith((*torch_file.SUFFIXES, ".safetensors")) or source.startswith("runs/"):
+        return None
+    if untagged := re.fullmatch(r"vit_\w+_dinov([23])(_qkvb)?", source):
+        source += ".lvd142m" if untagged[1] == "2" else ".lvd1689m"  # The weights that timm takes by default.
+    if re.fullmatch(r"(vit|convnext)_\w+\.\w+(@[\w./-]+)?", source):
+        return f"timm/{source}"
+    return source if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", source) else None
 
 
-def download(source: str) -> Path:
+def locate(source: str) -> Path:
+    """The folder of a model. The network is used only for what the cache lacks."""
     import huggingface_hub
-    from huggingface_hub import errors
 
     name, _, revision = source.partition("@")
-
-    def fetch(*patterns: str) -> Path:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=list(patterns)))
-
+    revision, cached = revision or "main", None
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        folder = Path(
+            huggingface_hub.snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
+        )
+        cached = folder if _has_model(folder) else None
+    # transformers' AutoModel fetches a model without its pixel statistics. timm has them in config.json.
+    if cached and (_is_timm(cached) or huggingface_hub.try_to_load_from_cache(name, _PROCESSOR, revision=revision)):
+        return cached
     try:
-        folder = fetch("config.json", "preprocessor_config.json", "model*.safetensors", "model.safetensors.index.json")
-        return folder if any(folder.glob("model*.safetensors")) else fetch("pytorch_model*.bin*")
+        return _download_or_give_up(name, revision, ANSWER_SECONDS / 4 if cached else ANSWER_SECONDS)
     except Exception as error:  # The types of its network errors change from release to release.
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if isinstance(cause, errors.GatedRepoError) or status == 403:
-            raise UsageError(
-                f"{name} is a gated model. Accept its licence at https://huggingface.co/{name}, wait for the approval, "
-                "then run `hf auth login` or set HF_TOKEN. facebook/dinov2-small needs no approval."
-            ) from error
-        if isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError) or status == 404:
-            raise UsageError(
-                f"{source} is neither a path here nor a model on the Hugging Face Hub. Check the spelling. "
-                "A private model needs `hf auth login` or HF_TOKEN."
-            ) from error
-        raise UsageError(
-            f"{source} is not a path here, and it could not be fetched from the Hugging Face Hub "
-            f"({type(cause).__name__}: {str(cause).partition(chr(10))[0]}). Check the spelling and the network, "
-            f"or run `hf download {name} --local-dir FOLDER` elsewhere and name that folder."
-        ) from error
+        if not cached:
+            raise _explain(error, name) from error
+        log.warning(
+            "The cache lacks the %s of %s and the hub does not give it, so the defaults apply.", _PROCESSOR, name
+        )
+        return cached
+
+
+def _has_model(folder: Path) -> bool:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{name}.index.json"
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else [name]
+        if all((folder / file).exists() for file in ("config.json", *shards)):
+            return True
+    return False
+
+
+def _is_timm(folder: Path) -> bool:
+    return b'"architecture"' in (folder / "config.json").read_bytes()
+
+
+def _download(name: str, revision: str, answered: threading.Event) -> Path:
+    """File by file: the library's own threads, which fetch several at once, would keep a stuck process alive."""
+    import huggingface_hub
+
+    listed = [file.rfilename for file in huggingface_hub.model_info(name, revision=revision).siblings or []]
+    answered.set()
+    weights = next(filter(None, (fnmatch.filter(listed, pattern) for pattern in _WEIGHTS)), None)
+    if not weights:
+        raise UsageError(f"{name} holds no transformers or timm model. Download its weights file, and name that.")
+    if _PROCESSOR not in listed:
+        with contextlib.suppress(Exception):  # Asking for it makes the cache remember that there is none.
+            huggingface_hub.hf_hub_download(name, _PROCESSOR, revision=revision)
+    wanted = [file for file in ("config.json", _PROCESSOR, *weights) if file in listed]
+    return Path([huggingface_hub.hf_hub_download(name, file, revision=revision) for file in wanted][-1]).parent
+
+
+def _download_or_give_up(name: str, revision: str, answer_seconds: float) -> Path:
+    """Some of the library's requests have no timeout, so a thread makes them and can be left behind."""
+    from huggingface_hub import constants
+
+    outcome: queue.SimpleQueue[Path | Exception] = queue.SimpleQueue()
+    answered, blobs = threading.Event(), Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "blobs")
+
+    def work() -> None:
+        try:
+            outcome.put(_download(name, revision, answered))
+        except Exception as error:
+            outcome.put(error)
+
+    threading.Thread(target=work, name=THREAD, daemon=True).start()
+    received, since = 0, time.monotonic()
+    while time.monotonic() - since < (patience := STALL_SECONDS if answered.is_set() else answer_seconds):
+        with contextlib.suppress(queue.Empty):
+            if isinstance(result := outcome.get(timeout=0.2), Exception):
+                raise result
+            return result
+        with contextlib.suppress(FileNotFoundError):  # A file was finished and renamed.
+            if (size := sum(file.stat().st_size for file in blobs.iterdir())) != received:
+                received, since = size, time.monotonic()
+    raise TimeoutError(f"nothing arrived for {patience:g} seconds")
+
+
+def _explain(error: Exception, name: str) -> UsageError:
+    from huggingface_hub import errors
+
+    if isinstance(error, UsageError):
+        return error
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, errors.GatedRepoError) or status == 403:
+        return UsageError(
+            f"{name} is a gated model. Accept its licence at https://huggingface.co/{name}, wait for the approval, "
+            "then run `hf auth login` or set HF_TOKEN. facebook/dinov2-small needs no approval."
+        )
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.RevisionNotFoundError) or status == 404:
+        return UsageError(
+            f"{name} is neither a path here nor a model on the Hugging Face Hub, at that revision. Check the "
+            "spelling. A private model needs `hf auth login` or HF_TOKEN."
+        )
+    return UsageError(
+        f"{name} is not a path here or in the hub's cache, and it could not be fetched from the Hugging Face Hub "
+        f"({type(cause).__name__}: {str(cause).partition(chr(10))[0]}). Check the spelling. If this machine has no "
+        f"internet, run `hf download {name}` on one that shares its HF_HOME, such as a login node, or add "
+        "`--local-dir FOLDER` and name that folder."
+    )

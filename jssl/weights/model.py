@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,19 +24,19 @@ HEADS = ("dino_head", "ibot_head")
 
 @settings
 class ModelSpec:
-    backbone: BackboneConfig
-    dino_head: HeadConfig | None = None
-    ibot_head: HeadConfig | None = None
-    pixels: PixelInfo = section(PixelInfo)
-    # The test transform: the short side is resized to `resize_size`, then the centre is cropped.
-    resize_size: int = 256
-    crop_size: int = 224
+    backbone: BackboneConfig  # The architecture of the network that gives the features.
+    dino_head: HeadConfig | None = None  # The sizes of the DINO head, if the weights have one.
+    ibot_head: HeadConfig | None = None  # The sizes of the iBOT head, if the weights have one.
+    pixels: PixelInfo = section(PixelInfo)  # How raw pixels become the network's inputs.
+    resize_size: int = 256  # The test transform resizes the short side to this.
+    crop_size: int = 224  # The test transform then takes a central square of this side.
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
     spec: ModelSpec
     tensors: dict[str, Tensor]  # By flat path, in the layouts of jssl.models.
+    file: Path | None = None  # The weights file that they are read from, if there is one.
 
 
 def shapes(spec: ModelSpec) -> dict[str, Shape]:

@@ -1,70 +1,108 @@
-"""jssl's own export: one safetensors file whose header also holds the ModelSpec."""
+"""jssl's own exports, of encoders and of generators: one safetensors file whose header also holds the model's spec."""
 
 import collections
+import contextlib
+import dataclasses
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jssl import trees
+from jssl import files, trees
 from jssl.config import schema
 from jssl.errors import JsslError, UsageError, require
 from jssl.weights import safetensors_file
-from jssl.weights.model import ModelSpec, Weights, check_tensors, shapes
-from jssl.weights.tensors import Tensor
+from jssl.weights.model import ModelSpec, check_tensors, shapes
+from jssl.weights.tensors import Shape, Tensor
 
-FILE = "encoder.safetensors"
-VERSION = 1
-VERSION_KEY, SPEC_KEY = "jssl_export_version", "jssl_spec"
+Spec = TypeVar("Spec")
+
 # Stacks that are larger than this leave the devices one block at a time.
 WHOLE_BYTES = 64 << 20
+# An unfinished export that nobody has written to for this long was left by a killed run.
+_ABANDONED_SECONDS = 600
 
 
-def read(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> Weights:
-    require(
-        metadata[VERSION_KEY] == str(VERSION),
-        f"{path} is in export format {metadata[VERSION_KEY]}, and this jssl reads format {VERSION}. Upgrade jssl.",
-    )
-    try:
-        spec = schema.build(ModelSpec, json.loads(metadata[SPEC_KEY]))
-    except (KeyError, ValueError, UsageError) as error:
-        raise UsageError(f"{path} is damaged, or from a newer jssl: its header cannot be used ({error}).") from error
-    check_tensors(tensors, shapes(spec), path)
-    return Weights(spec, tensors)
+@dataclasses.dataclass(frozen=True)
+class Format(Generic[Spec]):
+    """One kind of export. Its version 1 has no checksums, and is otherwise version 2."""
 
+    kind: str
+    file: str
+    version: int
+    version_key: str
+    spec_key: str
+    spec_type: type[Spec]
+    shapes: Callable[[Spec], Mapping[str, Shape]]
 
-def write_export(directory: Path, spec: ModelSpec, arrays: Mapping[str, jax.Array]) -> None:
-    write_together(directory, FILE, arrays, {VERSION_KEY: str(VERSION), SPEC_KEY: json.dumps(schema.to_plain(spec))})
-
-
-def write_together(directory: Path, name: str, arrays: Mapping[str, jax.Array], metadata: dict[str, str]) -> None:
-    """Every process calls this together, and the first one writes. The export appears whole or not at all."""
-    arrays = dict(sorted(arrays.items()))
-    pieces = (piece for path, array in arrays.items() for piece in _pieces(path, array))
-    staging, failure = directory.with_name(f".{directory.name}.partial"), None
-    if jax.process_index() == 0:
+    def read(self, path: Path) -> tuple[Spec, dict[str, Tensor]]:
+        tensors, metadata = safetensors_file.read(path)
+        version = metadata.get(self.version_key)
+        require(version, f"{path} is not {self.kind}'s export. Name a file called {self.file}.")
+        require(
+            version in map(str, range(1, self.version + 1)),
+            f"{path} is in format {version}, and this jssl reads formats up to {self.version}. Upgrade jssl.",
+        )
         try:
-            staging.mkdir(parents=True, exist_ok=True)
-            safetensors_file.write(staging / name, {path: x.shape for path, x in arrays.items()}, pieces, metadata)
-            if directory.exists():
-                (staging / name).replace(directory / name)
-            else:
-                staging.rename(directory)
-        except OSError as error:
-            failure = error
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    collections.deque(pieces, maxlen=0)  # Each gather needs every process, even after a failed write.
-    failed = failure is not None
-    if jax.process_count() > 1:
-        failed = bool(multihost_utils.broadcast_one_to_all(np.int32(failed)))
-    if failed:
-        raise JsslError(f"Could not write the export {directory}: {failure or 'see the log of process 0'}.")
+            require(version == "1" or safetensors_file.HEADER_CHECKSUM in metadata, "it has no checksum")
+            spec = schema.build(self.spec_type, json.loads(metadata[self.spec_key]))
+        except (KeyError, ValueError, UsageError) as error:
+            raise UsageError(
+                f"{path} is damaged, or from a newer jssl: its header cannot be used ({error}). Upgrade jssl, or copy "
+                "the file again."
+            ) from error
+        check_tensors(tensors, self.shapes(spec), path)
+        return spec, tensors
+
+    def write(self, directory: Path, spec: Spec, arrays: Mapping[str, jax.Array]) -> None:
+        """Every process calls this together, and the first one writes. The export appears whole or not at all."""
+        metadata = {self.version_key: str(self.version), self.spec_key: json.dumps(schema.to_plain(spec))}
+        arrays, failure = dict(sorted(arrays.items())), None
+        pieces = (piece for path, array in arrays.items() for piece in _pieces(path, array))
+        if jax.process_index() == 0:
+            try:
+                self._clear_abandoned(directory.parent)
+                with whole_files(directory, [self.file]) as (partial,):
+                    safetensors_file.write(partial, {path: x.shape for path, x in arrays.items()}, pieces, metadata)
+            except OSError as error:
+                failure = error
+        collections.deque(pieces, maxlen=0)  # Each gather needs every process, even after a failed write.
+        failed = failure is not None
+        if jax.process_count() > 1:
+            failed = bool(multihost_utils.broadcast_one_to_all(np.int32(failed)))
+        if failed:
+            raise JsslError(f"Could not write the export {directory}: {failure or 'see the log of process 0'}.")
+
+    def _clear_abandoned(self, folder: Path) -> None:
+        for file in folder.glob(f".*.partial/{self.file}"):
+            with contextlib.suppress(FileNotFoundError):  # Its writer has just finished.
+                if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(file.parent)
+
+
+FILE = "encoder.safetensors"
+ENCODER = Format("an encoder", FILE, 2, "jssl_export_version", "jssl_spec", ModelSpec, shapes)
+write_export = ENCODER.write
+
+
+@contextlib.contextmanager
+def whole_files(folder: Path, names: list[str]) -> Iterator[list[Path]]:
+    """Where to write the named files of `folder`. A new folder appears with all of them. In an existing one, none is
+    replaced before all are written, and the first is replaced last."""
+    with contextlib.ExitStack() as stack:
+        if folder.exists():
+            yield [stack.enter_context(files.atomic(folder / name)) for name in names]
+        else:
+            staging = stack.enter_context(files.atomic(folder))
+            staging.mkdir(parents=True)
+            yield [staging / name for name in names]
 
 
 def _pieces(path: str, array: jax.Array) -> Iterator[np.ndarray]:

@@ -1,9 +1,13 @@
-"""Safetensors files, read and written a piece at a time. The library writes only what is wholly in memory."""
+"""Safetensors files, read and written a piece at a time. The library writes only what is wholly in memory.
 
+The format has no checksums, so jssl puts two CRC-32s in the metadata: one of the values, and one of the header.
+"""
+
+import functools
 import json
 import math
 import mmap
-import os
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +19,14 @@ import safetensors
 from jssl.errors import UsageError, require
 from jssl.weights.tensors import Box, Lazy, Shape, Tensor
 
+HEADER_CHECKSUM, VALUES_CHECKSUM = "jssl_header_crc32", "jssl_values_crc32"
 _DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+_CHUNK_BYTES = 4 << 20
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the metadata. The tensors stay valid if the file is then replaced or deleted."""
+    """The tensors and the metadata. The tensors stay valid if the file is then replaced or deleted. The header's
+    checksum is checked now, and that of the values before the first of them is given out."""
     try:
         with path.open("rb") as file, safetensors.safe_open(path, "numpy"):  # Checks the header against the size.
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -28,12 +35,28 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     start = 8 + int.from_bytes(mapped[:8], "little")
     header = json.loads(mapped[8:start])
     metadata = header.pop("__metadata__", None) or {}
+    require(
+        HEADER_CHECKSUM not in metadata or metadata[HEADER_CHECKSUM] == _header_checksum(header, metadata),
+        f"{path} is damaged, or from a newer jssl: its header does not match its checksum. Copy it again, or upgrade.",
+    )
+
+    @functools.cache
+    def is_intact() -> bool:
+        checksum = 0
+        for offset in range(start, len(mapped), _CHUNK_BYTES):
+            checksum = zlib.crc32(mapped[offset : offset + _CHUNK_BYTES], checksum)
+            mapped.madvise(mmap.MADV_DONTNEED)
+        return metadata[VALUES_CHECKSUM] == f"{checksum:08x}"
 
     def describe(name: str, entry: dict[str, Any]) -> Tensor:
         def read_box(box: Box) -> np.ndarray:
             require(
                 entry["dtype"] in _DTYPES,
                 f"{name} in {path} has the type {entry['dtype']}. Use weights in float32, float16 or bfloat16.",
+            )
+            require(
+                VALUES_CHECKSUM not in metadata or is_intact(),
+                f"{path} is damaged: its weights do not match their checksum. Copy or export it again.",
             )
             view = np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], mapped, start + entry["data_offsets"][0])
             values = view[box].astype(np.float32)
@@ -45,19 +68,31 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     return {name: describe(name, entry) for name, entry in header.items()}, metadata
 
 
-def write(path: Path, shapes: Mapping[str, Shape], pieces: Iterable[np.ndarray], metadata: dict[str, str]) -> None:
+def write(path: Path, shapes: Mapping[str, Shape], pieces: Iterable[np.ndarray], metadata: Mapping[str, str]) -> None:
     """Writes float32 tensors. `pieces` yields their values in order, each tensor whole or in runs of rows."""
-    header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
+    entries, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 4 * math.prod(shape)
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+        entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": (start, end)}
+
+    def header(checksum: int) -> bytes:
+        stored = {**metadata, VALUES_CHECKSUM: f"{checksum:08x}"}
+        stored[HEADER_CHECKSUM] = _header_checksum(entries, stored)
+        text = json.dumps({"__metadata__": stored, **entries}, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        checksum, start = 0, file.seek(len(header(0)))  # Its length does not depend on the checksum.
         for piece in pieces:
-            file.write(np.ascontiguousarray(piece, "<f4").reshape(-1).data)
-        assert file.tell() == 8 + len(text) + end, "The pieces do not add up to the shapes."
-        file.flush()
-        os.fsync(file.fileno())
+            values = np.ascontiguousarray(piece, "<f4").reshape(-1).data
+            checksum = zlib.crc32(values, checksum)
+            file.write(values)
+        assert file.tell() == start + end, "The pieces do not add up to the shapes."
+        file.seek(0)
+        file.write(header(checksum))
+
+
+def _header_checksum(entries: Mapping[str, object], metadata: Mapping[str, str]) -> str:
+    content = [entries, {**metadata, HEADER_CHECKSUM: None}]
+    return f"{zlib.crc32(json.dumps(content, sort_keys=True).encode()):08x}"

@@ -1,6 +1,7 @@
 """Finds out what kind of weights a source names, and opens them."""
 
 import contextlib
+import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -37,13 +38,16 @@ def open_weights(source: str | os.PathLike[str]) -> Weights:
     source = os.fspath(source)
     require(source, f"The source of the weights is empty. Name {_KINDS}.")
     try:
-        path, selectors = Path(source).expanduser(), list[str]()
+        path, selectors = Path(os.path.expanduser(source)), list[str]()  # noqa: PTH111 (Path refuses a file named ~x)
         while not path.exists() and ":" in path.name:
             text, _, selector = str(path).rpartition(":")
             path, selectors = Path(text), [selector, *selectors]
         if not path.exists():
-            require(hub.is_name(source), f"There are no weights at {source}: it does not exist. Name {_KINDS}.")
-            path = hub.download(source)
+            if not (name := hub.full_name(source)):
+                raise UsageError(f"There are no weights at {source}: it does not exist. Name {_KINDS}.")
+            path, selectors = hub.locate(name), []
+        if path.is_dir() and (".." in path.parts or not path.name):
+            path = path.resolve()  # A folder's name tells what it holds.
         found = runs.resolve(path, selectors)
         return found if isinstance(found, Weights) else _open_path(found)
     except OSError as error:
@@ -65,13 +69,13 @@ def _open_path(path: Path) -> Weights:
         state = _read_shards(path)
     elif path.suffix == ".safetensors":
         state, metadata = safetensors_file.read(path)
-        if native.VERSION_KEY in metadata:
-            return native.read(path, state, metadata)
+        if native.ENCODER.version_key in metadata:
+            return Weights(*native.ENCODER.read(path), path)
     else:
-        require(path.suffix in (".pth", ".pt", ".bin", ".ckpt"), f"{path} is not a weights file. Name {_KINDS}.")
+        require(path.name.endswith(torch_file.SUFFIXES), f"{path} is not a weights file. Name {_KINDS}.")
         state, stored = torch_file.read(path)
     with _understanding(path):
-        return _interpret(state, stored, path)
+        return dataclasses.replace(_interpret(state, stored, path), file=path)
 
 
 def _interpret(state: StateDict, stored: dict[str, Any], path: Path) -> Weights:
@@ -94,7 +98,7 @@ def _interpret(state: StateDict, stored: dict[str, Any], path: Path) -> Weights:
 
 def _reference_config(path: Path) -> dict[str, Any]:
     """The config.yaml beside the weights, or that of the run in whose `eval/` or `ckpt/` they lie."""
-    parents = path.absolute().parents[:3]
+    parents = Path(os.path.abspath(path)).parents[:3]  # noqa: PTH100 (drops `..`, and keeps links)
     for folder in (parents[0], *(parent.parent for parent in parents[:2] if parent.name in ("eval", "ckpt"))):
         if "student" in (config := _read_config(folder / "config.yaml")):
             return config

@@ -18,6 +18,8 @@ from jssl.weights import tensors as lazy
 from jssl.weights.tensors import Lazy, Tensor
 
 INDEX = ".metadata"
+CONFIG_KEY = "jssl_config"
+SUFFIXES = ".pth", ".pt", ".bin", ".ckpt", ".pth.tar", ".pt.tar"
 _REFUSAL = "Loading it could run code, so jssl refuses. If you trust it, save its tensors alone to a new file."
 
 
@@ -25,7 +27,10 @@ def import_torch(purpose: str) -> Any:
     try:
         import torch
     except ImportError as error:
-        raise UsageError(f"{purpose} needs PyTorch. Install it with: pip install 'jssl[torch]'") from error
+        raise UsageError(
+            f"{purpose} needs PyTorch. Install it with: pip install 'jssl[torch]'. On a GPU machine, keep your CUDA "
+            "extra in the command, as in 'jssl[cuda12,torch]'."
+        ) from error
     return torch
 
 
@@ -60,7 +65,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     require(isinstance(state, Mapping), f"{path} holds a {type(state).__name__}, not a state dict.")
     odd = [str(name) for name, x in state.items() if not isinstance(name, str) or not hasattr(x, "detach")]
     require(not odd, f"{path} is not a state dict: {', '.join(odd[:6])} are not tensors. Save the weights alone.")
-    return {name: _lazy(x) for name, x in state.items()}, content.get("jssl_config", {})
+    return {name: _lazy(x) for name, x in state.items()}, content.get(CONFIG_KEY, {})
 
 
 def write(path: Path, state: Mapping[str, Tensor], config: dict[str, Any]) -> None:
@@ -76,7 +81,7 @@ def write(path: Path, state: Mapping[str, Tensor], config: dict[str, Any]) -> No
             name: torch.from_numpy(part.reshape(state[name].shape)) for name, part in zip(state, parts, strict=True)
         }
         with path.open("wb") as file:
-            torch.save({"teacher": teacher, "jssl_config": config}, file)
+            torch.save({"teacher": teacher, CONFIG_KEY: config}, file)
 
 
 class _Record:

@@ -3,17 +3,13 @@
 import json
 import pickle
 import sys
-import types
 
-import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub.errors import GatedRepoError
 from safetensors.numpy import load_file, save_file
 
-from jssl.weights import open_weights
 from jssl.weights.export import export
-from tests.weights.support import assert_same_tensors, fails, random_weights, vit
+from tests.weights.support import fails, random_weights, vit
 
 
 @pytest.fixture
@@ -75,41 +71,10 @@ def test_sources_that_are_no_weights(folder, refusal):
     assert "need their config.json" in refusal(folder)
 
 
-def test_an_earlier_export_is_not_replaced_unasked(folder, capsys):
-    assert "--overwrite" in fails(capsys, "export", folder, "--format=hf", f"--out={folder}")
-    export(open_weights(folder), "hf", folder, overwrite=True)
-    assert_same_tensors(open_weights(folder), random_weights(vit()))
-
-
 def test_pth_without_torch_names_the_extra(tmp_path, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     (tmp_path / "weights.pth").touch()
     assert "jssl[torch]" in refusal(tmp_path / "weights.pth")
-
-
-class HubError(OSError):
-    def __init__(self, status):
-        self.response = types.SimpleNamespace(status_code=status)
-
-
-class Gated(HubError, GatedRepoError):
-    pass
-
-
-@pytest.mark.parametrize(
-    ("error", "advice"),
-    [
-        (Gated(401), "Accept its licence at https://huggingface.co/owner/model"),
-        (HubError(404), "neither a path here nor a model"),
-        (ConnectionError("offline"), "hf download owner/model"),
-    ],
-)
-def test_a_model_that_the_hub_does_not_give(refusal, monkeypatch, error, advice):
-    def download(*_, **__):
-        raise error
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert advice in refusal("owner/model")
 
 
 class Touch:

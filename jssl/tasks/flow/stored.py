@@ -1,6 +1,5 @@
 """A generator on disk: in a checkpoint, or as an export, one safetensors file whose header holds its spec."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,24 +9,27 @@ import jax
 from jssl import trees
 from jssl.compute import Compute
 from jssl.config import schema
-from jssl.errors import UsageError, require
+from jssl.errors import require
 from jssl.tasks.flow.generator import GeneratorSpec
 from jssl.trainer import checkpoint
 from jssl.trees import Tree
-from jssl.weights import native, safetensors_file
-from jssl.weights.model import check_tensors
-from jssl.weights.tensors import whole
+from jssl.weights import native
+from jssl.weights.tensors import Shape, whole
 
 logger = logging.getLogger(__name__)
 
-FILE = "generator.safetensors"
-VERSION = 1
-VERSION_KEY, SPEC_KEY = "jssl_generator_version", "jssl_generator"
+
+def _shapes(spec: GeneratorSpec) -> dict[str, Shape]:
+    params = jax.eval_shape(lambda: spec.network(Compute()).initial_params(jax.random.key(0)))
+    return {path: leaf.shape for path, leaf in trees.flatten(params).items()}
+
+
+FILE, VERSION_KEY = "generator.safetensors", "jssl_generator_version"
+GENERATOR = native.Format("a generator", FILE, 2, VERSION_KEY, "jssl_generator", GeneratorSpec, _shapes)
 
 
 def write_export(directory: Path, spec: GeneratorSpec, weights: Tree) -> None:
-    metadata = {VERSION_KEY: str(VERSION), SPEC_KEY: json.dumps(schema.to_plain(spec))}
-    native.write_together(directory, FILE, trees.flatten(weights), metadata)
+    GENERATOR.write(directory, spec, trees.flatten(weights))
 
 
 def read(path: Path) -> tuple[GeneratorSpec, Tree]:
@@ -42,18 +44,7 @@ def read(path: Path) -> tuple[GeneratorSpec, Tree]:
         f"{path} holds no checkpoint and no {FILE}. Name the work folder of a flow run that has saved, one of its "
         "checkpoints, or an export.",
     )
-    tensors, metadata = safetensors_file.read(file)
-    require(VERSION_KEY in metadata, f"{file} is not a generator's export. Name a {FILE}.")
-    require(
-        metadata[VERSION_KEY] == str(VERSION),
-        f"{file} is in generator format {metadata[VERSION_KEY]}, and this jssl reads format {VERSION}. Upgrade jssl.",
-    )
-    try:
-        spec = schema.build(GeneratorSpec, json.loads(metadata[SPEC_KEY]))
-    except (KeyError, ValueError, UsageError) as error:
-        raise UsageError(f"{file} is damaged, or from a newer jssl: its header cannot be used ({error}).") from error
-    shapes = jax.eval_shape(lambda: spec.network(Compute()).initial_params(jax.random.key(0)))
-    check_tensors(tensors, {name: leaf.shape for name, leaf in trees.flatten(shapes).items()}, file)
+    spec, tensors = GENERATOR.read(file)
     logger.info("Using the generator of %s", file)
     return spec, trees.unflatten({name: whole(tensor) for name, tensor in tensors.items()})
 
