@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorstore
 
 from jssl import trees
 from jssl.config import schema
@@ -80,14 +79,14 @@ def _read_checkpoint(directory: Path, names: Sequence[str]) -> Weights:
     encoder = metadata["encoders"][_encoder(directory, metadata, names)]
     spec, prefix = schema.build(ModelSpec, encoder["spec"]), encoder["prefix"] + "."
     log.info("Using the teacher of %s", directory)
-    read_whole = functools.lru_cache(maxsize=1)(lambda path: _read_part(directory, path, ()))
+    read_whole = functools.lru_cache(maxsize=1)(lambda path: checkpoint.read_part(directory, path, ()))
 
     def describe(path: str, shape: Shape) -> Tensor:
         def read(box: Box) -> np.ndarray:
             # A stored chunk spans all blocks, so a reader that goes block by block would unpack it once for each.
             if trees.is_stacked(path) and box[0] != slice(0, shape[0]):
                 return read_whole(path)[box]
-            return _read_part(directory, path, box)
+            return checkpoint.read_part(directory, path, box)
 
         return Lazy(shape, read)
 
@@ -98,16 +97,3 @@ def _read_checkpoint(directory: Path, names: Sequence[str]) -> Weights:
     }
     check_tensors(tensors, shapes(spec), directory)
     return Weights(spec, tensors)
-
-
-def _read_part(directory: Path, path: str, box: Box) -> np.ndarray:
-    """Orbax reads only whole arrays to the host, so this opens the array in its store."""
-    base = {"driver": "file", "path": f"{directory.absolute() / 'state'}/"}
-    try:
-        store = {"driver": "ocdbt", "base": base, "path": f"{path}/"}
-        # Without the last option, a lost chunk would read as zeros.
-        array = tensorstore.open({"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False})
-        return array.result()[box].read().result()
-    except ValueError as error:
-        cause = str(error).partition(" [")[0][:300]
-        raise UsageError(f"The checkpoint {directory} cannot be read ({cause}). Use an earlier one.") from error
