@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 
 from jssl import files
 from jssl.errors import JsslError
-from jssl.trainer import arrays, checkpoint, lease
+from jssl.trainer import arrays, checkpoint, lease, slurm
 from jssl.trainer.retention import BEST, Retention
 
 _UNFINISHED = ".unfinished"  # Being written, or being deleted.
@@ -83,6 +83,7 @@ class Saver:
             checkpoint.seal(written, paths)
             lease.check(self.folder.parent)
             written.rename(target)
+            slurm.note_progress(saved=True)
             self.prune()
 
     @contextlib.contextmanager
