@@ -1,6 +1,7 @@
 """Writes weights in another library's format."""
 
 import json
+import logging
 import os
 import zipfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import safetensors
 import yaml
 
 from jssl import __version__
+from jssl.data.pixels import PixelInfo
 from jssl.errors import UsageError, require
 from jssl.weights import safetensors_file, torch_file
 from jssl.weights.layouts import hf, reference, timm
@@ -17,19 +19,23 @@ from jssl.weights.model import Weights
 from jssl.weights.native import whole_files
 from jssl.weights.tensors import whole
 
+log = logging.getLogger(__name__)
+
 FORMATS = ("hf", "timm", "dinov3")
 
 
 def export(weights: Weights, format: str, out: Path, overwrite: bool = False) -> list[Path]:
     """Returns the files written, the weights first. `overwrite` allows it to replace the files of an earlier export."""
     require(format in FORMATS, f"The format is {format}; choose from {', '.join(FORMATS)}.")
+    notes = _preprocessing_notes(weights.spec.pixels)
     if format == "dinov3":
         state, config = reference.convert(weights)
+        config["jssl"]["notes"] = notes
         torch_file.import_torch("--format=dinov3")
         name, texts = "teacher_checkpoint.pth", {"config.yaml": yaml.safe_dump(config, sort_keys=False)}
     else:
         state, configs = (hf if format == "hf" else timm).convert(weights)
-        configs["config.json"]["jssl_version"] = __version__
+        configs["config.json"] |= {"jssl_version": __version__, "jssl_notes": notes}
         name, texts = "model.safetensors", {file: json.dumps(x, indent=2) + "\n" for file, x in configs.items()}
     out, names = Path(os.path.realpath(os.path.expanduser(out))), [name, *texts]  # noqa: PTH111 (Path refuses ~x)
     try:
@@ -44,7 +50,26 @@ def export(weights: Weights, format: str, out: Path, overwrite: bool = False) ->
                 path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error}. Free some space, or choose another --out.") from error
+    for note in notes:
+        log.warning("%s", note)
     return [out / name for name in names]
+
+
+def _preprocessing_notes(pixels: PixelInfo) -> list[str]:
+    """What jssl does to raw pixels, and the other libraries' transforms, which are made for photographs, do not."""
+    notes = []
+    if (pixels.dtype, pixels.scale) != ("uint8", 255):
+        notes.append(
+            f"The model takes {pixels.dtype} pixels, and other libraries' transforms expect 8-bit ones. Give it "
+            f"(pixels / {pixels.scale:.9g} - mean) / std, with the mean and std of the exported config."
+        )
+    if pixels.has_holes:
+        marks = "NaN or infinite" if pixels.nodata is None else f"{pixels.nodata:.9g}, NaN or infinite"
+        notes.append(
+            f"Other libraries know nothing of no-data. jssl gives the network 0 for a missing pixel, one that is "
+            f"{marks}: set those to 0 yourself, after normalising."
+        )
+    return notes
 
 
 def _check_destination(out: Path, names: list[str], overwrite: bool, source: Path | None) -> None:

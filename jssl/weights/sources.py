@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from jssl.errors import UsageError, require
-from jssl.weights import hub, native, runs, safetensors_file, torch_file
+from jssl.weights import hub, native, runs, safetensors_file, torch_file, wrappers
 from jssl.weights.layouts import hf, reference, timm
 from jssl.weights.layouts.table import StateDict
 from jssl.weights.model import Weights
@@ -34,6 +34,7 @@ def open_weights(source: str | os.PathLike[str]) -> Weights:
     """Checks every name and shape, and reads values only when they are asked for.
 
     After a work folder or a checkpoint, `:best` picks the best checkpoint and `:NAME` one of several students.
+    After a file with several backbones, `:PREFIX` picks one.
     """
     source = os.fspath(source)
     require(source, f"The source of the weights is empty. Name {_KINDS}.")
@@ -48,16 +49,20 @@ def open_weights(source: str | os.PathLike[str]) -> Weights:
             path, selectors = hub.locate(name), []
         if path.is_dir() and (".." in path.parts or not path.name):
             path = path.resolve()  # A folder's name tells what it holds.
+        if path.is_file():
+            return _open_path(path, ":".join(selectors))
         found = runs.resolve(path, selectors)
         return found if isinstance(found, Weights) else _open_path(found)
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error}. Check the path and its permissions.") from error
 
 
-def _open_path(path: Path) -> Weights:
+def _open_path(path: Path, part: str = "") -> Weights:
     if path.is_dir() and not (path / torch_file.INDEX).exists():
+        require(not (path / "adapter_config.json").exists(), f"{path} {wrappers.ADAPTER}")
         candidates = [path / name for name in _FILE_NAMES if (path / name).exists()][:1]
         candidates = candidates or [*path.glob("*.safetensors"), *path.glob("*.pth")]
+        candidates = candidates or [file for file in path.iterdir() if file.name.endswith(torch_file.SUFFIXES)]
         require(candidates, f"There are no weights in {path}. Name {_KINDS}.")
         require(len(candidates) == 1, f"{path} holds {len(candidates)} weights files and no index. Name one of them.")
         return _open_path(candidates[0])
@@ -70,15 +75,17 @@ def _open_path(path: Path) -> Weights:
     elif path.suffix == ".safetensors":
         state, metadata = safetensors_file.read(path)
         if native.ENCODER.version_key in metadata:
+            require(not part, f"{path} holds one encoder. Leave out :{part}.")
             return Weights(*native.ENCODER.read(path), path)
     else:
         require(path.name.endswith(torch_file.SUFFIXES), f"{path} is not a weights file. Name {_KINDS}.")
         state, stored = torch_file.read(path)
+    state, heads = wrappers.unwrap(state, part, path)
     with _understanding(path):
-        return dataclasses.replace(_interpret(state, stored, path), file=path)
+        return dataclasses.replace(_interpret(state, heads, stored, path), file=path)
 
 
-def _interpret(state: StateDict, stored: dict[str, Any], path: Path) -> Weights:
+def _interpret(state: StateDict, heads: StateDict, stored: dict[str, Any], path: Path) -> Weights:
     config = _read_config(path.with_name("config.json"))
     # A config.json may belong to another file of the folder.
     is_reference = reference.recognises(state) and any(name.endswith(("mask_token", "norms.3.bias")) for name in state)
@@ -87,13 +94,14 @@ def _interpret(state: StateDict, stored: dict[str, Any], path: Path) -> Weights:
     if "architecture" in config and not is_reference:
         return timm.read(state, config, path)
     if timm.recognises(state):
-        return timm.read(state, {}, path)
+        student = _reference_config(path).get("student") or {}
+        return timm.read(state, {"model_args": {"num_heads": student.get("num_heads")}}, path)
     require(
         reference.recognises(state),
         f"its tensors ({', '.join(list(state)[:3])}, ...) are not those of a DINOv3 or DINOv2 backbone. "
         "Weights from transformers need their config.json beside them.",
     )
-    return reference.read(state, stored or _reference_config(path), path)
+    return reference.read(state, stored or _reference_config(path), path, heads)
 
 
 def _reference_config(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """PyTorch's files: a `.pth` pickle, and the folder that torch.distributed.checkpoint writes. Neither may run code."""
 
+import collections
 import io
 import math
 import pickle
@@ -7,7 +8,7 @@ import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,12 @@ from jssl.weights.tensors import Lazy, Tensor
 INDEX = ".metadata"
 CONFIG_KEY = "jssl_config"
 SUFFIXES = ".pth", ".pt", ".bin", ".ckpt", ".pth.tar", ".pt.tar"
+# What trainers store beside their weights: settings, paths and scores. Each is read as a `_Record`.
+_SETTINGS = re.compile(
+    r"(argparse|pathlib|datetime|numpy|omegaconf|ml_collections|yacs|easydict|typing|(pytorch_)?lightning\w*)\..*"
+    r"|collections\.defaultdict|types\.SimpleNamespace|builtins\.(dict|list|tuple|int|float|str|bool)"
+)
+_DEEPEST_NESTING = 4
 _REFUSAL = "Loading it could run code, so jssl refuses. If you trust it, save its tensors alone to a new file."
 
 
@@ -37,11 +44,19 @@ def import_torch(purpose: str) -> Any:
 def _load(file: Path | io.BytesIO, name: Path, mmap: bool = False) -> Any:
     torch = import_torch(f"Reading {name}")
     try:
-        with warnings.catch_warnings(action="ignore"):  # Its advice is for those who call it themselves.
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if mmap else []
+        stand_ins = [(_stand_in(x), x) for x in named if _SETTINGS.fullmatch(x)]
+        # The warnings' advice is for those who call it themselves.
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
             return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     except PermissionError:
         raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
+        require(
+            not re.search(r"\.rank_\d+\.pth$", name.name),
+            f"{name} is one process's part of a DINOv2 training checkpoint, and cannot be read alone. Name that "
+            "run's eval/*/teacher_checkpoint.pth.",
+        )
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise UsageError(f"{name} is a pickle that holds code ({found[1]}), not only tensors. {_REFUSAL}") from None
         if "Unsupported operand" in str(error):  # A newer pickle protocol than torch's own, or no pickle at all.
@@ -53,19 +68,31 @@ def _load(file: Path | io.BytesIO, name: Path, mmap: bool = False) -> Any:
         ) from error
 
 
+def _stand_in(name: str) -> type:
+    # torch's unpickler sets items on plain dictionaries only.
+    return _Items if name.lower().endswith(("dict", "cfgnode")) else _Record
+
+
 def _lazy(tensor: Any) -> Tensor:
     return Lazy(tuple(tensor.shape), lambda box: tensor.detach()[box].float().numpy())
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The state dict, mapped and not yet read, and the config that jssl's own export stores beside it."""
+    """The tensors of nested dictionaries by dotted name, mapped and not yet read, and the config that jssl's own
+    export stores beside them."""
     content = _load(path, path, mmap=zipfile.is_zipfile(path))
     require(isinstance(content, Mapping), f"{path} holds a {type(content).__name__}, not a state dict.")
-    state = next((content[key] for key in ("teacher", "model", "state_dict") if key in content), content)
-    require(isinstance(state, Mapping), f"{path} holds a {type(state).__name__}, not a state dict.")
-    odd = [str(name) for name, x in state.items() if not isinstance(name, str) or not hasattr(x, "detach")]
-    require(not odd, f"{path} is not a state dict: {', '.join(odd[:6])} are not tensors. Save the weights alone.")
-    return {name: _lazy(x) for name, x in state.items()}, content.get(CONFIG_KEY, {})
+    state = dict(_tensors(content, "", _DEEPEST_NESTING))
+    require(state, f"{path} is not a state dict: it holds no tensors. Save model.state_dict() with torch.save.")
+    return state, content.get(CONFIG_KEY, {})
+
+
+def _tensors(node: Mapping[object, Any], prefix: str, depth: int) -> Iterator[tuple[str, Tensor]]:
+    for name, value in node.items():
+        if isinstance(name, str) and isinstance(value, Mapping) and depth:
+            yield from _tensors(value, f"{prefix}{name}.", depth - 1)
+        elif isinstance(name, str) and hasattr(type(value), "detach"):
+            yield prefix + name, _lazy(value)
 
 
 def write(path: Path, state: Mapping[str, Tensor], config: dict[str, Any]) -> None:
@@ -85,13 +112,20 @@ def write(path: Path, state: Mapping[str, Tensor], config: dict[str, Any]) -> No
 
 
 class _Record:
-    """Stands in for each class that the index names: it keeps the fields and does nothing."""
+    """Stands in for a class that a pickle names: it keeps the fields and does nothing."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
         vars(self).update(state if isinstance(state, dict) else {})
+
+
+class _Items:
+    """Stands in for a subclass of dict."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return collections.OrderedDict()
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -36,10 +36,10 @@ def test_a_truncated_file(folder, refusal, name, kept):
 
 def test_missing_spare_and_misshapen_tensors_are_named(folder, refusal):
     state = load_file(folder / "model.safetensors")
-    state["classifier.weight"] = state.pop("layer.1.mlp.up_proj.bias")
+    state["adapter.weight"] = state.pop("layer.1.mlp.up_proj.bias")
     save_file(state | {"norm.bias": np.zeros(3, np.float32)}, folder / "model.safetensors")
     message = refusal(folder)
-    assert "1 missing: layer.1.mlp.up_proj.bias" in message and "1 spare: classifier.weight" in message
+    assert "1 missing: layer.1.mlp.up_proj.bias" in message and "1 spare: adapter.weight" in message
     assert "norm.bias is [3], not [16]" in message
 
 

@@ -37,7 +37,7 @@ def test_lazy_tensors_slice_like_arrays(index):
 
 
 @pytest.mark.parametrize("format", ["hf", "timm"])
-def test_preprocessing_travels(format, tmp_path):
+def test_preprocessing_travels(format, tmp_path, warnings):
     pixels = PixelInfo(
         channels=2, dtype="uint16", scale=65535.0, mean=(0.1, 0.2), std=(3.0, 4.0), nodata=0.0, rgb=False
     )
@@ -46,6 +46,13 @@ def test_preprocessing_travels(format, tmp_path):
     opened = open_weights(tmp_path)
     assert (opened.spec.pixels, opened.spec.resize_size, opened.spec.crop_size) == (pixels, 97, 59)
     assert_same_tensors(opened, weights)
+    for said in warnings(), (tmp_path / "config.json").read_text():
+        assert "(pixels / 65535 - mean) / std" in said and "missing pixel, one that is 0," in said
+
+
+def test_an_export_for_photographs_needs_no_notes(tmp_path, warnings):
+    export(random_weights(vit()), "hf", tmp_path)
+    assert not warnings()
 
 
 def test_sharded_bfloat16_files(tmp_path):

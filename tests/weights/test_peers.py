@@ -47,12 +47,25 @@ GATED = {"use_gated_mlp": True, "hidden_act": "silu", "num_register_tokens": 2, 
     ],
 )
 def test_import_from_transformers(kind, options, tmp_path):
+    import torch
     import transformers
 
     model = scrambled(transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **options)))
     model.save_pretrained(tmp_path, max_shard_size="10KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     assert_same_features(jssl.load(tmp_path), model, images(32, 64))
+
+    # A loaded model has other names, and a classifier or a backbone holds it in its own way.
+    expected, file = open_weights(tmp_path), tmp_path / "in memory.pth"
+    torch.save(model.state_dict(), file)
+    assert_same_tensors(open_weights(file), expected)
+    for role in {"dinov3_convnext": [], "dinov3_vit": ["Backbone"]}.get(kind, ["Backbone", "ForImageClassification"]):
+        wrapper = getattr(transformers, type(model).__name__.removesuffix("Model") + role)
+        wrapped = wrapper.from_pretrained(tmp_path)
+        wrapped.save_pretrained(tmp_path / role)
+        torch.save(wrapped.state_dict(), file)
+        for source in file, tmp_path / role:
+            assert_same_tensors(open_weights(source), expected)
 
 
 TIMM_SIZES = {"embed_dim": 16, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": 20, "dynamic_img_size": True}
@@ -74,6 +87,10 @@ def test_import_from_timm(name, options, tmp_path):
     timm.models._hub.save_for_hf(model, tmp_path, model_args=options, safe_serialization=True)
     assert_same_features(jssl.load(tmp_path), model, images(32, 64))
 
+    model.reset_classifier(5)
+    timm.models._hub.save_for_hf(model, tmp_path / "classifier", model_args=options, safe_serialization=True)
+    assert_same_tensors(open_weights(tmp_path / "classifier"), open_weights(tmp_path))
+
 
 BANDS = PixelInfo(channels=5, mean=(0.5,), std=(0.3,), rgb=False)
 EXPORTED = {
@@ -87,6 +104,8 @@ EXPORTED = {
         BANDS,
     ),
     "dinov2": (vit(pos_embed_table_size=5), PixelInfo()),
+    "offset": (vit(pos_embed_table_size=5, pos_embed_table_offset=0.1), PixelInfo()),
+    "plain registers": (vit(pos_embed_table_size=5, n_storage_tokens=2), PixelInfo()),
     "registers": (
         vit(pos_embed_table_size=5, pos_embed_table_antialias=True, n_storage_tokens=2, ffn_layer="swiglu"),
         PixelInfo(),

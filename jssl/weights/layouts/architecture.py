@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jssl.config import schema
@@ -13,6 +14,7 @@ from jssl.data.pixels import PixelInfo
 from jssl.errors import UsageError, require
 from jssl.models import rope
 from jssl.models.config import CONVNEXT_SIZES, VIT_SIZES, BackboneConfig
+from jssl.models.resize import resize_grid
 from jssl.weights.model import Weights
 from jssl.weights.tensors import Shape, Tensor, whole
 
@@ -20,6 +22,9 @@ log = logging.getLogger(__name__)
 
 MOST_BLOCKS = 1000
 NORM_BY_EPS = {1e-6: "layernorm", 1e-5: "layernormbf16"}
+# The depth and the attention heads of the released ViTs, by width.
+_DINOV2_SIZES = {384: (12, 6), 768: (12, 12), 1024: (24, 16), 1536: (40, 24)}
+_DINOV3_SIZES = {384: (12, 6), 768: (12, 12), 1024: (24, 16), 1280: (32, 20), 4096: (40, 32)}
 # Rounding the exponents and the periods to bfloat16, as the reference's trainer does, moves a period this far at most.
 _BF16_PERIODS_ERROR = 0.015
 
@@ -55,11 +60,35 @@ def convnext(depths: Sequence[int], widths: Sequence[int], channels: int) -> Bac
     return schema.build(BackboneConfig, {"arch": arch or "convnext_tiny", **options})
 
 
-def standard_heads(width: int, remedy: str) -> int:
-    """No tensor shows the number of heads, but each standard width has its own."""
-    heads = {size[0]: size[2] for size in VIT_SIZES.values()}
-    require(width in heads, f"nothing says how many attention heads it has, and {width} is no standard width. {remedy}")
-    return heads[width]
+def released_heads(width: int, depth: int, uses_rope: bool, source: object) -> int:
+    """No tensor shows the number of attention heads, but DINOv2 and DINOv3 released one model of each width."""
+    sizes = _DINOV3_SIZES if uses_rope else _DINOV2_SIZES
+    remedy = "write `student: {num_heads: N}` in a config.yaml beside the weights."
+    require(width in sizes, f"nothing says how many attention heads its width of {width} has. To say it, {remedy}")
+    if depth != sizes[width][0]:
+        log.warning(
+            "Nothing says how many attention heads %s has, so it gets the %d heads of the released model of its "
+            "width. If it has another number, %s",
+            *(source, sizes[width][1], remedy),
+        )
+    return sizes[width][1]
+
+
+def with_table_at_crop(weights: Weights, target: str) -> Weights:
+    """For a library that resizes the position table in another way: resized here, so that it need not be there."""
+    backbone, path = weights.spec.backbone, "backbone.pos_embed"
+    old, side = backbone.pos_embed_table_size or 0, weights.spec.crop_size // backbone.patch_size
+    first, table = np.split(whole(weights.tensors[path]), [1], axis=1)
+    how = backbone.pos_embed_table_antialias, backbone.pos_embed_table_offset or 0.0
+    grid = resize_grid(jnp.asarray(table.reshape(old, old, -1)), (side, side), "bicubic", *how)
+    log.warning(
+        "%s resizes the position table in another way than this model does. The table is exported at %d pixels, "
+        "where the features are equal; at other sizes they differ.",
+        *(target, side * backbone.patch_size),
+    )
+    table = np.concatenate([first, np.asarray(grid).reshape(1, side * side, -1)], axis=1)
+    spec = schema.replace(weights.spec, {"backbone.pos_embed_table_size": side})
+    return Weights(spec, weights.tensors | {path: table})
 
 
 def pixel_info(channels: int, mean: Any, std: Any, scale: float = 255.0, stored: Any = None) -> PixelInfo:

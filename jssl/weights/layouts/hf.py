@@ -73,6 +73,15 @@ def _dinov2_table(config: Config) -> Table:
     }
 
 
+# Where the names of a loaded DINOv2 differ, since transformers 5, from those that `save_pretrained` writes.
+_DINOV2_IN_MEMORY = {
+    "blocks.{i}.attn.qkv.{x}": " + ".join(f"encoder.layer.{{i}}.attention.{name}_proj.{{x}}" for name in "qkv"),
+    "blocks.{i}.attn.proj.{x}": "encoder.layer.{i}.attention.o_proj.{x}",
+    "blocks.{i}.mlp.w1.{x}": "encoder.layer.{i}.mlp.gate_proj.{x}",
+    "blocks.{i}.mlp.w2.{x}": "encoder.layer.{i}.mlp.up_proj.{x}",
+    "blocks.{i}.mlp.w3.{x}": "encoder.layer.{i}.mlp.down_proj.{x}",
+}
+
 # What transformers assumes for a key that config.json leaves out.
 _DINOV2_DEFAULTS = {"hidden_size": 768, "num_attention_heads": 12, "mlp_ratio": 4, "use_swiglu_ffn": False}
 _DEFAULTS: dict[str, Config] = {
@@ -122,7 +131,10 @@ def read(state: StateDict, config: Config, processor: Config, source: object) ->
     if not backbone.n_storage_tokens and arch.has(state, r"embeddings\.register_tokens"):
         state = {name: x for name, x in state.items() if 0 not in x.shape}
     spec = schema.build(ModelSpec, {"backbone": schema.to_plain(backbone), **_preprocessing(processor, config)})
-    return from_state_dict(state, spec, _table(config), source)
+    table = _table(config)
+    if arch.has(state, r"encoder\.layer\.\d+\.attention\.q_proj\.weight"):
+        table = _DINOV2_IN_MEMORY | {ours: theirs for ours, theirs in table.items() if ours not in _DINOV2_IN_MEMORY}
+    return from_state_dict(state, spec, table, source)
 
 
 def _side(size: Any) -> int:
@@ -204,13 +216,17 @@ def convert(weights: Weights) -> tuple[StateDict, dict[str, Config]]:
         arch.check_portable(backbone, TARGET)
         biases = {} if backbone.uses_rope else {"proj_bias": True, "ffn_bias": True}
         weights = reshaped(weights, layerscale=1.0, untie_global_and_local_cls_norm=False, **biases)
+        # transformers has no offset, and only its model that antialiases has registers.
+        plain_registers = backbone.n_storage_tokens and not backbone.pos_embed_table_antialias
+        if not backbone.uses_rope and (backbone.pos_embed_table_offset or plain_registers):
+            weights = arch.with_table_at_crop(weights, TARGET)
         config = {
             "hidden_size": backbone.width,
             "num_hidden_layers": backbone.n_blocks,
             "num_attention_heads": backbone.heads,
             "patch_size": backbone.patch_size,
             "layer_norm_eps": backbone.norm_eps,
-            **(_dinov3_config(spec) if backbone.uses_rope else _dinov2_config(backbone)),
+            **(_dinov3_config(spec) if backbone.uses_rope else _dinov2_config(weights.spec.backbone)),
         }
     config |= {"architectures": [CLASSES[config["model_type"]]], "num_channels": backbone.channels, "dtype": "float32"}
     state = to_state_dict(weights, _table(config))
@@ -239,10 +255,9 @@ def _dinov3_config(spec: ModelSpec) -> Config:
 
 
 def _dinov2_config(backbone: BackboneConfig) -> Config:
-    gated, antialias = backbone.ffn_layer != "mlp", backbone.pos_embed_table_antialias
+    gated, antialias = backbone.ffn_layer != "mlp", backbone.pos_embed_table_antialias or backbone.n_storage_tokens
     ffn: Any = "swiglu" if gated else "mlp"
     remedy = "Use --format=timm."
-    arch.refuse(backbone.n_storage_tokens and not antialias, TARGET, "registers without antialiasing", remedy)
     # Its config takes only a whole ratio, from which the hidden size follows as it does here.
     sizes = {
         dataclasses.replace(backbone, ffn_hidden_dim=None, ffn_ratio=r, ffn_layer=ffn).hidden: r for r in range(1, 17)

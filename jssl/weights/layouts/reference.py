@@ -1,6 +1,7 @@
-"""The reference's own state dicts: a teacher with its heads, or a bare backbone. Also DINOv2's released backbones."""
+"""The reference's own state dicts: a teacher with its heads, or a bare backbone. Also those of DINOv2's code."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import re
@@ -22,6 +23,7 @@ Config = dict[str, Any]
 
 PERIODS, MASK = "rope_embed.periods", "blocks.{}.attn.qkv.bias_mask"
 SATELLITE = {"rgb_mean": (0.430, 0.411, 0.296), "rgb_std": (0.213, 0.156, 0.143)}
+_WEIGHT_NORM = ("weight_g", "weight_v"), ("parametrizations.weight.original0", "parametrizations.weight.original1")
 # The options of a run's config.yaml that leave no trace in its tensors.
 _UNSEEN = (
     "norm_layer",
@@ -31,7 +33,7 @@ _UNSEEN = (
 
 
 def recognises(state: StateDict) -> bool:
-    return arch.has(state, r"(backbone\.)?(cls_token|patch_embed\.proj\..*|downsample_layers\.0\.0\..*)")
+    return arch.has(state, r"cls_token|patch_embed\.proj\..*|downsample_layers\.0\.0\..*")
 
 
 def _table(spec: ModelSpec, prefix: str) -> Table:
@@ -47,12 +49,19 @@ def _table(spec: ModelSpec, prefix: str) -> Table:
     return table | {"{x}": prefix + "{x}"}
 
 
-def read(state: StateDict, config: Config, source: object) -> Weights:
-    """`config` is the run's config.yaml, or empty if there is none."""
-    state = {re.sub(r"^module\.|_orig_mod\.|_checkpoint_wrapped_module\.", "", name): x for name, x in state.items()}
-    prefix = "backbone." if arch.has(state, r"backbone\..*") else ""
-    own = {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
+def read(own: StateDict, config: Config, source: object, heads: StateDict | None = None) -> Weights:
+    """`own` is the backbone's state. `config` is the run's config.yaml, or empty if there is none."""
+    # DINOv2's trainer keeps its blocks in chunks, and numbers them right through.
+    own = {re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", name): x for name, x in own.items()}
+    prefix = "backbone." if heads else ""
+    state = {prefix + name: x for name, x in own.items()} | _without_weight_norm(heads or {})
     backbone = _convnext(own) if arch.has(own, r"downsample_layers\..*") else _vit(own, config, source)
+    if heads and "register_tokens" in own and "interpolate_offset" not in (config.get("student") or {}):
+        log.warning(
+            "%s has no config.yaml that says how its position table is resized, so it is taken to be as in DINOv2's "
+            "released models with registers. If it was trained otherwise, put the run's config.yaml beside it.",
+            source,
+        )
     crops, extra = config.get("crops") or {}, config.get("jssl") or {}
     spec = ModelSpec(
         backbone=backbone,
@@ -68,6 +77,24 @@ def read(state: StateDict, config: Config, source: object) -> Weights:
     parameters = {name: x for name, x in state.items() if name not in buffers}
     weights = from_state_dict(parameters, spec, _table(spec, prefix), source)
     return _with_masks(weights, own) if backbone.qkv_bias and backbone.mask_k_bias else weights
+
+
+def _without_weight_norm(heads: StateDict) -> StateDict:
+    """DINOv2 stores each prototype as a length and a direction, under one of PyTorch's two pairs of names."""
+
+    def product(lengths: lazy.Tensor, directions: lazy.Tensor) -> lazy.Tensor:
+        def read_box(box: lazy.Box) -> np.ndarray:
+            rows = directions[box[0]]
+            return (lengths[box[0]] * rows / np.linalg.norm(rows, axis=1, keepdims=True))[:, box[1]]
+
+        require(lengths.shape == (directions.shape[0], 1), "the weight norm of its head is misshapen.")
+        return lazy.Lazy(directions.shape, read_box)
+
+    heads = dict(heads)
+    for layer, (length, direction) in itertools.product((f"{head}.last_layer." for head in HEADS), _WEIGHT_NORM):
+        if {layer + length, layer + direction} <= heads.keys():
+            heads[f"{layer}weight"] = product(heads.pop(layer + length), heads.pop(layer + direction))
+    return heads
 
 
 def _buffer_shapes(backbone: BackboneConfig) -> dict[str, lazy.Shape]:
@@ -120,14 +147,16 @@ def _vit(state: StateDict, config: Config, source: object) -> BackboneConfig:
         "untie_cls_and_patch_norms": arch.has(state, r"cls_norm\..*"),
         "untie_global_and_local_cls_norm": arch.has(state, r"local_cls_norm\..*"),
     }
+    depth = (config.get("jssl") or {}).get("depth") or arch.count(state, r"blocks\.(\d+)\.")
     if "pos_embed" in state:
-        options["num_heads"] = arch.standard_heads(width, "Convert it to a transformers folder first.")
+        options["num_heads"] = student.get("num_heads") or arch.released_heads(width, depth, False, source)
         options["pos_embed_table_size"] = math.isqrt(state["pos_embed"].shape[1] - 1)
-        options["pos_embed_table_antialias"] = tokens is not None
+        # DINOv2's released models with registers antialias and have no offset, and the others do the opposite.
+        options["pos_embed_table_antialias"] = student.get("interpolate_antialias", tokens is not None)
+        options["pos_embed_table_offset"] = student.get("interpolate_offset", 0.1 if tokens is None else 0.0)
     else:
         options |= _unseen_options(state, student, source) | _rope_options(state, width)
         options["pos_embed_rope_dtype"] = (config.get("jssl") or {}).get("rope_dtype", "fp32")
-    depth = (config.get("jssl") or {}).get("depth") or arch.count(state, r"blocks\.(\d+)\.")
     return arch.vit(embed_dim=width, depth=depth, **options)
 
 

@@ -1,22 +1,17 @@
 """timm: Eva with DINOv3's RoPE, VisionTransformer for DINOv2, and ConvNeXt."""
 
-import logging
 import math
 import re
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jssl.errors import require
 from jssl.models.config import BackboneConfig
-from jssl.models.resize import resize_grid
 from jssl.weights import tensors as lazy
 from jssl.weights.layouts import architecture as arch
 from jssl.weights.layouts.table import StateDict, Table, from_state_dict, to_state_dict
 from jssl.weights.model import ModelSpec, Weights, reshaped
-
-log = logging.getLogger(__name__)
 
 TARGET = "timm"
 Config = dict[str, Any]
@@ -83,13 +78,14 @@ def read(state: StateDict, config: Config, source: object) -> Weights:
     if arch.has(state, r"stem\..*"):
         depths = [arch.count(state, rf"stages\.{stage}\.blocks\.(\d+)\.") for stage in range(4)]
         widths = [arch.usual_shape(state, rf"stages\.{stage}\.blocks\.\d+\.(gamma|norm\..*)")[0] for stage in range(4)]
-        require(arguments.get("norm_eps") in (None, 1e-6), "its norm_eps is not 1e-6, the only one that jssl has.")
+        eps = arguments.get("norm_eps") or (1e-5 if name == "convnext_xxlarge" else 1e-6)
+        require(eps == 1e-6, "its norm_eps is not 1e-6, the only one that jssl has.")
         backbone = arch.convnext(depths, widths, arch.usual_shape(state, r"stem\.0\.weight")[1])
         table: Table = CONVNEXT
     else:
         if "pos_embed" in state and "reg_token" in state:
             state = state | {"pos_embed": _with_cls_position(state, arguments)}
-        backbone = _vit(state, name, arguments)
+        backbone = _vit(state, name, arguments, source)
         table = DINOV2 if not backbone.uses_rope else DINOV3 if arch.has(state, r".*fc1_[gx].*") else DINOV3_PACKED
     return from_state_dict(state, _spec(backbone, config), table, source)
 
@@ -101,7 +97,7 @@ def _with_cls_position(state: StateDict, arguments: Config) -> lazy.Tensor:
     return lazy.concatenate([lazy.constant((1, 1, table.shape[2]), 0), table], axis=1)
 
 
-def _vit(state: StateDict, name: str | None, arguments: Config) -> BackboneConfig:
+def _vit(state: StateDict, name: str | None, arguments: Config, source: object) -> BackboneConfig:
     width = arch.usual_shape(state, r"(blocks\.\d+\.)?norm.?\.(weight|bias)")[0]
     _, channels, patch, _ = arch.usual_shape(state, r"patch_embed\.proj\.weight")
     hidden = arch.usual_shape(state, r"blocks\.\d+\.mlp\.fc2\.weight")[1]
@@ -116,12 +112,13 @@ def _vit(state: StateDict, name: str | None, arguments: Config) -> BackboneConfi
         options["norm_layer"] = "layernormbf16" if name is None or "_dinov3" in name else "layernorm"
         registers = 4 if "_dinov3" in (name or "") else 0
     registers = next((arguments[key] for key in ("reg_tokens", "num_reg_tokens") if key in arguments), registers)
+    depth = arguments.get("depth") or depth or arch.count(state, r"blocks\.(\d+)\.")
     return arch.vit(
         embed_dim=width,
-        depth=arguments.get("depth") or depth or arch.count(state, r"blocks\.(\d+)\."),
+        depth=depth,
         num_heads=arguments.get("num_heads")
         or heads
-        or arch.standard_heads(width, "Put timm's config.json beside it."),
+        or arch.released_heads(width, depth, "pos_embed" not in state, source),
         ffn_hidden_dim=hidden,
         ffn_layer="swiglu" if gated else "mlp",
         patch_size=patch,
@@ -207,23 +204,14 @@ def _convert_dinov3(weights: Weights) -> tuple[StateDict, str, Config]:
 
 
 def _convert_dinov2(weights: Weights) -> tuple[StateDict, str, Config]:
-    spec, backbone, gated = weights.spec, weights.spec.backbone, weights.spec.backbone.ffn_layer != "mlp"
+    backbone, gated = weights.spec.backbone, weights.spec.backbone.ffn_layer != "mlp"
     arch.refuse(backbone.norm_eps != 1e-6, TARGET, "a DINOv2 whose norms have an epsilon of 1e-5", "Use --format=hf.")
-    state, side = to_state_dict(weights, DINOV2), backbone.pos_embed_table_size or 0
-    cls_position, table = np.split(lazy.whole(state["pos_embed"]), [1], axis=1)
-    if not backbone.pos_embed_table_antialias:
-        grid = jnp.asarray(table.reshape(side, side, -1))
-        side = spec.crop_size // backbone.patch_size
-        table = np.asarray(resize_grid(grid, (side, side), "bicubic", False)).reshape(1, side * side, -1)
-        log.warning(
-            "timm resizes the position table with antialiasing, and this model does not. The table is exported at "
-            "%d pixels, where the features are equal; at other sizes they differ.",
-            side * backbone.patch_size,
-        )
+    if backbone.pos_embed_table_offset or not backbone.pos_embed_table_antialias:
+        weights = arch.with_table_at_crop(weights, TARGET)
+    state, side = to_state_dict(weights, DINOV2), weights.spec.backbone.pos_embed_table_size or 0
     if backbone.n_storage_tokens:
+        cls_position, table = np.split(lazy.whole(state["pos_embed"]), [1], axis=1)
         state |= {"cls_token": lazy.whole(state["cls_token"]) + cls_position, "pos_embed": table}
-    else:
-        state["pos_embed"] = np.concatenate([cls_position, table], axis=1)
     size = "giant" if gated else _size_word(backbone, ["small", "base", "large"])
     arguments = {
         "img_size": side * backbone.patch_size,
