@@ -19,8 +19,8 @@ from jssl.trainer.saver import Saver
 
 
 def main() -> None:
-    task_class, config = tasks.load_config("vitl", {})
-    task = task_class(config, inputs=False)
+    kind, config = tasks.load_config("vitl", {})
+    task = kind.open(config, False)
     program = Program(task, task.config, cluster.find_hardware())
     noise = np.random.default_rng(0).standard_normal(2**22 + 1, np.float32)  # Too long for the compressor to notice.
     state = {

@@ -18,4 +18,4 @@ def load(source: str | os.PathLike[str], **options: Any) -> Any:
 
 def base_config(name: str | os.PathLike[str]) -> Any:
     """The ConfigDict of a shipped config, such as `vitl`, or of a Python or YAML file, for another to build on."""
-    return importlib.import_module("jssl.run.stages").read(os.fspath(name))
+    return importlib.import_module("jssl.tasks").read(os.fspath(name))

@@ -1,18 +1,25 @@
-"""What the trainer asks of a task. A: micro-steps in a step. G: groups on one device in a micro-step."""
+"""What the trainer asks of a task. A: micro-steps in a step. G: groups on one device in a micro-step.
 
-import abc
-from collections.abc import Callable, Hashable, Mapping
+A task comes about in three steps. `TaskKind.open` opens the data and the weights; the trainer resolves the config
+against them and the devices; `Inputs.build` then gives the frozen `Task`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 from flax import struct
 from jax.sharding import Mesh
 
 from jssl.compute import Compute
+from jssl.config.intent import Overruled
 from jssl.config.run import RunConfig
+from jssl.optim import Optimizer
 from jssl.trees import Tree
 
+Params = dict[str, Tree]  # By unit.
 Group = dict[str, Any]
 Metrics = dict[str, Any]
 C = TypeVar("C", bound=RunConfig)
@@ -23,7 +30,7 @@ class TrainState:
     """A *unit* is a named set of parameters with its own optimiser, clipping and skipping, such as one student."""
 
     step: jax.Array  # Batches consumed: the only clock, and the only state of the data.
-    params: dict[str, Tree]  # By unit.
+    params: Params
     aux: Tree  # Weights that get no gradient: teachers, averages, frozen encoders.
     opt_state: dict[str, Any]  # By unit.
     skips: dict[str, jax.Array]  # By unit: non-finite steps in a row.
@@ -71,107 +78,116 @@ class Evaluation(NamedTuple):
 Evaluator = Callable[[Evaluation], Metrics]
 
 
-class Task(abc.ABC, Generic[C]):
-    """What is learned, and how it is scored. Methods that take arrays are pure, and run inside the jitted step.
+class Losses(NamedTuple):
+    """Means over one micro-batch, which the step averages over the global batch."""
+
+    totals: dict[str, jax.Array]  # By unit. Their sum is differentiated.
+    metrics: Metrics  # Scalars, for the log.
+    statistics: Tree = None  # Arrays, for `after_update`.
+
+
+class Update(NamedTuple):
+    applied: dict[str, jax.Array]  # By unit: false if its update was skipped.
+    statistics: Tree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Objective:
+    """What is learned, as pure functions that run inside the jitted step.
 
     `targets` and `loss` see one device's share, under `shard_map`. Their weights come ready to use, except for stacked
-    blocks, which a network passes through `sharding.whole` one at a time.
+    blocks, which a network passes through `sharding.gather` one at a time.
     """
 
-    Config: ClassVar[type[RunConfig]]
-    # Keys whose None is settled at the first start and then stored.
-    settled_keys: ClassVar[tuple[str, ...]] = ()
-    # Patterns of keys that must not change on resume, and the exceptions among them.
-    fixed_keys: ClassVar[tuple[str, ...]] = ()
-    free_keys: ClassVar[tuple[str, ...]] = ()
-    # Patterns of paths in the state, such as `aux.encoder`, that training never changes.
-    constants: ClassVar[tuple[str, ...]] = ()
+    init: Callable[[jax.Array], tuple[Params, Tree]]  # A key to random `params` and `aux`.
+    optimizer: Callable[[str, Tree], Optimizer]  # A unit's name and shapes to its optimiser.
+    # (params, aux, batch_G, (shared targets, this micro-step's targets), keys_G, clock)
+    loss: Callable[[Params, Tree, Group, Any, jax.Array, Clock], Losses]
+    # A pass without gradients over the whole batch: what all micro-steps share, and what each gets, stacked.
+    targets: Callable[[Tree, Group, Clock], tuple[Any, Any]] = lambda aux, batch_AG, clock: (None, None)
+    after_update: Callable[[Params, Tree, Update, Clock], Tree] = lambda params, aux, update, clock: aux
+    # The `aux` that a stage begins with, once initial or inherited weights are in place.
+    at_first_step: Callable[[Tree], Tree] = lambda aux: aux
+    scheduled: Callable[[Clock], Metrics] = lambda clock: {}  # Values for the log.
 
-    config: C
-    feed: Feed
-    n_images: int | None = None
-    data_fingerprint: str | None = None
-    workers: int | None = 0
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Weights:
+    """What the trainer must know of single arrays, by their path in the state."""
+
+    # From the flat state's shapes, sliceable tensors that replace random weights.
+    initial: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda shapes: {}
+    constants: tuple[str, ...] = ()  # Patterns, such as `aux.encoder`, of what training never changes.
     unused: tuple[str, ...] = ()  # Patterns of `unit.path` for parameters that are meant to get no gradient.
+    moved: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From a prefix to that in older checkpoints.
 
-    @abc.abstractmethod
-    def __init__(self, config: C, *, inputs: bool = True) -> None:
-        """Opens and checks data and weights, touching no device, and completes `self.config` from them.
 
-        With `inputs` false it must do without those that are missing: enough to compile the step, not to run it.
-        """
+@dataclasses.dataclass(frozen=True)
+class Exporter:
+    write: Callable[[TrainState, Path], None] = lambda state, directory: None  # All processes call it together.
+    # What readers of a checkpoint need, besides the config.
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
-    @abc.abstractmethod
-    def setup(self, config: C, compute: Compute, n_devices: int) -> None:
-        """Takes the final config, with durations in steps and sizes that fit the devices, and sets `feed`."""
 
-    @abc.abstractmethod
-    def init(self, key: jax.Array) -> tuple[dict[str, Tree], Tree]:
-        """Random `params` and `aux`."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Hooks:
+    # Sees each group on the host, with its host-only keys. A UsageError saves the run and stops it.
+    check_group: Callable[[Group], None] = lambda group: None
+    # The first process calls these: with the work folder and the step before it trains, and with the evaluation rows
+    # after the last of them.
+    on_start: Callable[[Path, int], None] = lambda workdir, step: None
+    on_finish: Callable[[Path, list[Metrics]], None] = lambda workdir, evaluations: None
 
-    @abc.abstractmethod
-    def optimizer(self, unit: str, params: Tree) -> Any:
-        """The `optim.Optimizer` of a unit with these shapes."""
 
-    @abc.abstractmethod
-    def loss(
-        self, params: dict[str, Tree], aux: Tree, batch_G: Group, targets: Any, keys_G: jax.Array, clock: Clock
-    ) -> tuple[dict[str, jax.Array], Metrics]:
-        """Each unit's loss, and metrics, as means over a micro-batch. `targets` is (shared, this micro-step's)."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task:
+    objective: Objective
+    feed: Feed
+    phase: Callable[[int], Hashable]  # Selects a step's compiled program. Steps of one phase share the feed's variant.
+    weights: Weights = Weights()
+    evaluators: Mapping[str, Evaluator] = dataclasses.field(default_factory=dict)
+    # Evaluators that need no labels and take a moment, so that no checkpoint is saved for their sake. They run in
+    # training only, before the others, and their `keep_going` never raises.
+    inspectors: Mapping[str, Evaluator] = dataclasses.field(default_factory=dict)
+    exporter: Exporter = Exporter()
+    hooks: Hooks = Hooks()
 
-    def targets(self, aux: Tree, batch_AG: Group, clock: Clock) -> tuple[Any, Any]:
-        """A pass without gradients over the whole batch: what all micro-steps share, and what each gets, stacked."""
-        return None, None
 
-    def after_update(self, params: dict[str, Tree], aux: Tree, applied: dict[str, jax.Array], clock: Clock) -> Tree:
-        """The new `aux`. `applied` is false for a unit whose update was skipped."""
-        return aux
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inputs(Generic[C]):
+    """A task's data and weights, opened and checked without touching a device."""
 
-    def at_first_step(self, aux: Tree) -> Tree:
-        """The `aux` that a stage begins with, once initial or inherited weights are in place."""
-        return aux
+    config: C  # Completed from them.
+    # Takes the resolved config, with durations in steps and sizes that fit, and the number of devices.
+    build: Callable[[C, Compute, int], Task]
+    n_images: int | None = None
+    fingerprint: str | None = None  # Of the training data.
+    workers: int | None = 0
 
-    def scheduled(self, clock: Clock) -> Metrics:
-        """Scheduled values, for the log."""
-        return {}
 
-    def phase(self, step: int) -> Hashable:
-        """Selects the compiled program for a step. Steps of one phase share the feed's variant."""
-        return self.feed.variant(step)
+class Prerequisite(NamedTuple):
+    """A run of the same kind that must come first."""
 
-    def initial_weights(self, shapes: Mapping[str, Any]) -> dict[str, Any]:
-        """Sliceable tensors that replace random weights, by path in the state. `shapes` is the flat state."""
-        return {}
+    name: str  # Of its stage.
+    config: RunConfig
+    key: str  # Of the main run, which is to name its result.
 
-    def evaluators(self) -> dict[str, Evaluator]:
-        return {}
 
-    def inspectors(self) -> dict[str, Evaluator]:
-        """Evaluators that need no labels and take a moment, so that no checkpoint is saved for their sake.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskKind(Generic[C]):
+    """What a config's `task` key names."""
 
-        They run in training only, before the others, and their `keep_going` never raises.
-        """
-        return {}
-
-    def check_group(self, group: Group) -> None:
-        """Sees each group on the host, with its host-only keys. A UsageError saves the run and stops it."""
-        return None
-
-    def checkpoint_metadata(self) -> dict[str, Any]:
-        """What readers of a checkpoint need, besides the config."""
-        return {}
-
-    def export(self, state: TrainState, directory: Path) -> None:
-        """Writes the weights that users take away. All processes call it together."""
-        return None
-
-    def on_start(self, workdir: Path, step: int) -> None:
-        """Called by the first process before it trains."""
-        return None
-
-    def on_finish(self, workdir: Path, evaluations: list[Metrics]) -> None:
-        """Called by the first process after the last step's evaluation."""
-        return None
+    Config: type[C]
+    # If its second argument is false, it does without missing inputs: enough to compile the step, not to run it.
+    open: Callable[[C, bool], Inputs[C]]
+    settled_keys: tuple[str, ...] = ()  # Keys whose None is settled at the first start and then stored.
+    # More such keys, which came with a later release, and what they are for a run that was stored without them.
+    added_keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fixed_keys: tuple[str, ...] = ()  # Patterns of keys that must not change on resume.
+    free_keys: tuple[str, ...] = ()  # The exceptions among them.
+    overruled: Callable[[C], Iterable[Overruled]] = lambda config: ()  # Keys that have no effect in this config.
+    per_unit: str | None = None  # A section whose entries each depart from the rest of the config, for one unit.
+    prerequisite: Callable[[C], Prerequisite | None] = lambda config: None
 
 
 def metric_prefix(unit: str, units: Mapping[str, Any]) -> str:

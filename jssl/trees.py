@@ -32,6 +32,13 @@ def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
     return tree
 
 
+def merged(base: Any, changes: Any) -> Any:
+    """Nested dictionaries, with those keys replaced that `changes` has."""
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+
+
 def is_stacked(path: str) -> bool:
     return STACK in path.split(".")
 

@@ -41,10 +41,19 @@ class UserCode:
         with self.blamed():
             return self.load()(*arguments, **options)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers do not run the caller's script or notebook, so what that defines travels by value."""
+        return vars(self) | ({"carried": self.load()} if self._is_in_main() else {})
+
     def load(self) -> Any:
+        if "carried" in vars(self):
+            return vars(self)["carried"]
         place, _, name = self.reference.rpartition(":")
         with self.blamed():
-            module = _import_file(self._file()) if place.endswith(".py") else importlib.import_module(place)
+            if self._is_in_main():
+                module = sys.modules["__main__"]  # Running it again would start its training again.
+            else:
+                module = _import_file(self._file()) if place.endswith(".py") else importlib.import_module(place)
         require(hasattr(module, name), f"{self}: {place} defines no {name}. Correct the name.")
         return getattr(module, name)
 
@@ -59,6 +68,10 @@ class UserCode:
             place = self.reference.rpartition(":")[0]
             file = self._file() if place.endswith(".py") else getattr(sys.modules.get(place), "__file__", place)
             raise UsageError(f"{self} failed. {describe(error, file)}. Correct its code or its options.") from error
+
+    def _is_in_main(self) -> bool:
+        place, script = self.reference.rpartition(":")[0], getattr(sys.modules["__main__"], "__file__", None)
+        return place == "__main__" or bool(script and Path(place).resolve() == Path(script).resolve())
 
     def _file(self) -> Path:
         path = Path(self.reference.rpartition(":")[0]).expanduser().absolute()

@@ -19,7 +19,7 @@ from jssl.errors import UsageError, require
 
 if TYPE_CHECKING:
     from jssl.config.run import RunConfig
-    from jssl.task import Task
+    from jssl.task import Inputs, TaskKind
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +47,9 @@ def check_timing_arguments(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     import jax
 
-    from jssl import logs, tasks
+    from jssl import logs
     from jssl.planning.measure import measure_step
+    from jssl.run import stages
     from jssl.trainer import cluster
     from jssl.trainer.failures import explained_failures
     from jssl.trainer.program import Program
@@ -57,14 +58,14 @@ def run(args: argparse.Namespace) -> None:
     require(args.kernels >= 0, f"--kernels is {args.kernels}, but must be 0 or more.")
     if args.profile:
         _make_folder(args.profile)
-    task_class, config = tasks.load_config(args.config, args.overrides)
+    _, kind, config, _ = stages.load_one(args.config, args.overrides)
     cluster.initialize(config.cluster)
     with tempfile.TemporaryDirectory(prefix="jssl-bench-") as scratch, explained_failures():
         logs.set_process(jax.process_index())
-        task = _open_task(task_class, config, Path(scratch))
-        program = Program(task, task.config, cluster.find_hardware())
+        opened = _open_task(kind, config, Path(scratch))
+        program = Program(opened, opened.config, cluster.find_hardware())
         report = measure_step(
-            program, has_data=bool(task.n_images), steps=args.steps, warm_up=args.warm_up, profile_to=args.profile
+            program, has_data=bool(opened.n_images), steps=args.steps, warm_up=args.warm_up, profile_to=args.profile
         )
     if jax.process_index() == 0:
         print(json.dumps(report, indent=2) if args.json else _describe(report, args.kernels))
@@ -79,19 +80,19 @@ def _make_folder(folder: Path) -> None:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}. Give --profile another folder.") from error
 
 
-def _open_task(task_class: type[Task], config: RunConfig, scratch: Path) -> Task:
+def _open_task(kind: TaskKind, config: RunConfig, scratch: Path) -> Inputs:
     """On the config's data if it names any, or else on made-up photographs if the task takes them."""
     from jssl.planning import inputs
 
-    task, problems = inputs.open_task(task_class, inputs.with_keys(config, inputs.NO_EVALUATION))
+    opened, problems = inputs.open_task(kind, inputs.with_keys(config, inputs.NO_EVALUATION))
     for problem in problems:
         logger.info("Timing without an input that training would need: %s", problem)
-    if task.n_images:
-        return task
+    if opened.n_images:
+        return opened
     made_up = {"data.path": str(bench_input.write_jpegs(scratch, 16)), "train.passes": None}
     with contextlib.suppress(UsageError):  # The step then gets random arrays.
-        return task_class(inputs.with_keys(task.config, made_up), inputs=False)
-    return task
+        return kind.open(inputs.with_keys(opened.config, made_up), False)
+    return opened
 
 
 def _describe(report: dict[str, Any], kernels: int) -> str:

@@ -36,4 +36,8 @@ def resolve(config: T, total: int, path: str = "") -> T:
 def steps(value: Duration, total: int, key: str) -> int:
     valid = value >= 0 if isinstance(value, int) else re.fullmatch(r"\d+(\.\d+)?%", value)
     require(valid, f"{key} is {value!r}, but must be a whole number of steps, 0 or more, or a share such as '10%'.")
-    return value if isinstance(value, int) else round(float(value[:-1]) * total / 100)
+    if isinstance(value, int):
+        return value
+    exact = float(value[:-1]) * total / 100
+    is_period = key.endswith(("period", "every"))  # For which 0 means never.
+    return max(round(exact), int(is_period and exact > 0))

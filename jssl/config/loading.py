@@ -3,20 +3,25 @@
 import ast
 import contextlib
 import dataclasses
+import json
 import runpy
-import traceback
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from ml_collections import ConfigDict
 
-from jssl.config import schema
+from jssl import user_code
+from jssl.config import intent, schema
 from jssl.errors import UsageError, require
 
 _PREFIX = "--config."
+_OF_THE_LAUNCH = (
+    *("versions", "slurm_job", "checkpointing.resume"),
+    *("cluster.coordinator", "cluster.num_processes", "cluster.process_id", "cluster.local_devices"),
+)
 
 
 def shipped() -> dict[str, Path]:
@@ -26,13 +31,12 @@ def shipped() -> dict[str, Path]:
 
 
 def to_config_dict(config: Any) -> ConfigDict:
-    # Types and keys are checked by `schema.build`, which knows more about them than a ConfigDict's defaults tell.
-    return ConfigDict(schema.to_plain(config), type_safe=False)
+    return intent.inherited(schema.to_plain(config))
 
 
 def read(name: str) -> ConfigDict:
     """Runs `get_config()` of a Python file, or of the shipped config of that name."""
-    path = shipped().get(name, Path(name))
+    path = shipped().get(name, Path(name)).absolute()  # So that its `__file__` holds from any folder.
     require(path.is_file(), f"There is no config {name}. Give a file, or one of: {', '.join(shipped())}.")
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
@@ -40,11 +44,37 @@ def read(name: str) -> ConfigDict:
     except UsageError:
         raise
     except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        raise UsageError(f"{place}: {type(error).__name__}: {error}. Correct the key or the code there.") from error
-    require(isinstance(config, ConfigDict), f"{path} must define get_config(), which returns a ConfigDict.")
-    return typing.cast(ConfigDict, config)
+        raise UsageError(f"{user_code.describe(error, path)}. Correct the key or the code there.") from error
+    if not isinstance(config, ConfigDict):
+        raise UsageError(f"{path} must define get_config(), which returns a ConfigDict.")
+    if name in shipped():
+        return intent.inherited(config.to_dict())
+    intent.next_rank()
+    return config
+
+
+def read_json(path: Path) -> ConfigDict:
+    """The config.json of a run, without what belongs to one launch of it."""
+    try:
+        values = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read {path} as a config ({error}). Correct the path or the file.") from error
+    require(isinstance(values, dict) and "task" in values, f"{path} has no `task`. Give the config.json of a run.")
+    for key in _OF_THE_LAUNCH:
+        section, _, name = key.rpartition(".")
+        with contextlib.suppress(KeyError, TypeError):
+            del (values[section] if section else values)[name]
+    return intent.inherited(values)
+
+
+def unique_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """JSON and YAML readers keep the last of two equal keys, which would drop settings without a word."""
+    values: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key} is given twice: keep one, or join the two")
+        values[key] = value
+    return values
 
 
 def split_overrides(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from jssl.config.durations import Duration
 from jssl.config.schema import section, settings
+from jssl.config.tracking import TrackingConfig
 from jssl.errors import require
 
 
@@ -44,6 +45,8 @@ class TrainConfig:
     kernels: Literal["auto", "on", "off"] = "auto"
     # The same choice for single kernels, by name, which wins over `kernels`.
     kernel: dict[str, Literal["auto", "on", "off"]] = dataclasses.field(default_factory=dict)
+    # Which of a kernel's tilings to use, by kernel. `jssl bench kernels` prints the fastest.
+    kernel_tiling: dict[str, int] = dataclasses.field(default_factory=dict)
     deterministic: bool = False  # Repeatable GPU kernels, at some cost in speed.
     xla_options: dict[str, bool | int | str] = dataclasses.field(default_factory=dict)
 
@@ -173,3 +176,4 @@ class RunConfig:
     cluster: ClusterConfig = section(ClusterConfig)
     checkpointing: CheckpointConfig = section(CheckpointConfig)
     evaluation: EvaluationConfig = section(EvaluationConfig)
+    tracking: TrackingConfig = section(TrackingConfig)

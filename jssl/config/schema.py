@@ -46,7 +46,10 @@ def build(cls: type[T], values: Mapping[str, Any], path: str = "") -> T:
 
 
 def get(config: Any, key: str) -> Any:
-    return functools.reduce(getattr, key.split("."), config)
+    """The value at a dotted key, through sections and dictionaries alike."""
+    return functools.reduce(
+        lambda x, name: x[name] if isinstance(x, dict) else getattr(x, name), key.split("."), config
+    )
 
 
 def replace(config: T, changes: Mapping[str, Any]) -> T:

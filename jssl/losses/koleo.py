@@ -1,4 +1,4 @@
-"""KoLeo: pushes each feature away from its nearest neighbours."""
+"""KoLeo (Sablayrolles et al., "Spreading vectors for similarity search", 2019): pushes features apart."""
 
 import jax
 import jax.numpy as jnp
@@ -16,3 +16,9 @@ def koleo(x_BD: jax.Array, neighbours: int = 1) -> jax.Array:
     similarity = jnp.where(jnp.eye(len(x), dtype=bool), -1, jnp.matmul(x, x.T, precision="highest"))
     nearest_BN = jax.lax.top_k(jax.lax.stop_gradient(similarity), neighbours)[1]
     return -jnp.log(jnp.linalg.norm(x[:, None] - x[nearest_BN] + 1e-8, axis=-1) + 1e-8).mean()
+
+
+def feature_spread(cls_GCD: jax.Array) -> jax.Array:
+    """For each group, one minus the mean cosine between the first views of different images. 0 is a collapse."""
+    x_GBD = unit(jnp.split(cls_GCD, 2, axis=1)[0], 1e-8)
+    return jnp.square(x_GBD - x_GBD.mean(1, keepdims=True)).sum((1, 2)) / max(x_GBD.shape[1] - 1, 1)

@@ -29,11 +29,11 @@ def sample_data(program: Program, step: int) -> dict[str, Any]:
             while images < SAMPLE_IMAGES and time.perf_counter() < started + SAMPLE_SECONDS:
                 group, images = next(groups), images + size
                 unreadable |= dict(group.get("unreadable", ()))
-                task.check_group(group)
+                task.hooks.check_group(group)
         except UsageError as error:
             objection = str(error)
     return {
-        "images": task.n_images,
+        "images": program.inputs.n_images,
         "sampled": images,
         "unreadable": unreadable,
         "objection": objection,
@@ -52,7 +52,7 @@ def loader_need(program: Program, sample: dict[str, Any] | None, step_seconds: f
         "images_per_second_per_node": needed,
         "cores_per_node": math.ceil(needed / sample["images_per_core_second"]),
         "workers_per_node": math.ceil(needed / sample["images_per_worker_second"]),
-        "configured_workers": program.task.workers,
+        "configured_workers": program.inputs.workers,
     }
 
 
@@ -61,11 +61,11 @@ def disk_need(program: Program, workdir: Path) -> dict[str, Any]:
     config, state = program.config, flat_state(program.shapes)
     omitted = {
         *resume.omitted_paths(program, None),
-        *(path for path in state if trees.matches(path, program.task.constants)),
+        *(path for path in state if trees.matches(path, program.task.weights.constants)),
     }
     rules, train = config.checkpointing, config.train
     size = sum(x.size * x.dtype.itemsize for path, x in state.items() if path not in omitted)
-    evaluation_period = int(config.evaluation.period) if program.task.evaluators() else 0
+    evaluation_period = int(config.evaluation.period) if program.task.evaluators else 0
     saves = _count_due(train.steps, int(rules.period), int(rules.export_period), evaluation_period)
     every = int(rules.keep_every or 0)
     milestones = (train.end // every - train.start // every if every else 0) + len(rules.keep_steps)

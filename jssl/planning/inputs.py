@@ -8,7 +8,7 @@ from jssl.config import schema
 from jssl.config.links import NotYetTrained
 from jssl.config.run import RunConfig
 from jssl.errors import UsageError
-from jssl.task import Task
+from jssl.task import Inputs, TaskKind
 
 # Keys that name inputs, and the values that name none. A config need not have them.
 NO_EVALUATION: dict[str, Any] = {"evaluation.train_path": "", "evaluation.val_path": "", "evaluation.sets": {}}
@@ -16,10 +16,10 @@ _NO_DATA: dict[str, Any] = {"data.path": "", "data.weights": None}
 _NO_TEACHER: dict[str, Any] = {"distillation.checkpoint_path": None}
 
 
-def open_task(task_class: type[Task], config: RunConfig) -> tuple[Task, list[str]]:
-    """The task, and the messages with which training would refuse to start. Only the config itself must be sound."""
+def open_task(kind: TaskKind, config: RunConfig) -> tuple[Inputs, list[str]]:
+    """The inputs, and the messages with which training would refuse to start. Only the config itself must be sound."""
     try:
-        return task_class(config), []
+        return kind.open(config, True), []
     except UsageError as error:
         errors = [error]
     tried, fatal = [], errors[0]
@@ -28,8 +28,8 @@ def open_task(task_class: type[Task], config: RunConfig) -> tuple[Task, list[str
             continue
         tried.append(reduced)
         try:
-            task = task_class(reduced, inputs=False)
-            return task, list(dict.fromkeys(str(error) for error in errors if not isinstance(error, NotYetTrained)))
+            opened = kind.open(reduced, False)
+            return opened, list(dict.fromkeys(str(error) for error in errors if not isinstance(error, NotYetTrained)))
         except UsageError as error:
             errors.append(error)
             fatal = fatal if teacher else error  # Why a teacher cannot be opened says more than that there is none.

@@ -63,8 +63,8 @@ def plan_run(stages: Sequence[Stage], target: Target, folder: Path, limit: int, 
 
 
 def _plan_stage(stage: Stage, target: Target, folder: Path, limit: int, kernels: int) -> dict[str, Any]:
-    task, problems = inputs.open_task(stage.task, stage.config)
-    program = search.make_program(task, task.config, target)
+    opened, problems = inputs.open_task(stage.kind, stage.config)
+    program = search.make_program(opened, opened.config, target)
     logger.info("Planning for %s. A large model takes minutes.", target)
     found = phases.find_phases(program)
     step, train, compiles = found[0].step, program.config.train, gpus.can_compile(program.hardware)
@@ -86,7 +86,7 @@ def _plan_stage(stage: Stage, target: Target, folder: Path, limit: int, kernels:
         "matmul_tflop": found[0].matmul_flops / 1e12,
         "least_step_seconds": least_seconds,
         "least_run_seconds": least_seconds * steps_worth,
-        "data": checks.sample_data(program, step) if program.task.n_images else None,
+        "data": checks.sample_data(program, step) if program.inputs.n_images else None,
         "disk": checks.disk_need(program, folder),
         **dict.fromkeys(_NEED_THE_COMPILER),
     }
@@ -99,7 +99,7 @@ def _plan_stage(stage: Stage, target: Target, folder: Path, limit: int, kernels:
     plan |= {"fits": False if sum(memory) > limit else compiles or None, "suggestion": None}
     if compiles and not plan["fits"]:
         logger.info("The step needs %.1f GiB of %.1f. Looking for a setting that fits.", sum(memory) / GIB, limit / GIB)
-        if fit := search.find_fit(task, search.Fit(target, {}, program, memory), step, limit):
+        if fit := search.find_fit(opened, search.Fit(target, {}, program, memory), step, limit):
             plan["suggestion"] = _suggestion(fit, step, program, f"stages.{stage.name}." * bool(stage.name))
     plan["loader"] = checks.loader_need(program, plan["data"], plan["estimated_step_seconds"] or least_seconds)
     return plan | {"input_problems": problems, "left_out": _left_out(program, problems), "versions": workdir.versions()}
@@ -134,7 +134,7 @@ def _left_out(program: Program, problems: list[str]) -> list[str]:
             "Compiling the step, and so its memory, traffic, collectives, attention kernel and roofline. They need the "
             "CUDA extra, though no GPU: pip install 'jssl[cuda12]'."
         )
-    if not program.task.n_images:
+    if not program.inputs.n_images:
         notes.append("The sample of the data and the loader's rate, because there is no data here.")
         if program.config.train.passes is not None:
             notes.append("Sizing the run by train.passes, for the same reason. Its length is that of train.steps.")

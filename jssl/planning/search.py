@@ -4,7 +4,6 @@ A setting is named only once it has been compiled and seen to fit. Those that ca
 are passed over without compiling.
 """
 
-import copy
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from jssl.errors import UsageError
 from jssl.planning import estimate, gpus
 from jssl.planning.estimate import Memory
 from jssl.planning.gpus import Target
-from jssl.task import Task
+from jssl.task import Inputs
 from jssl.trainer.layout import STATE_SHARE, divisors
 from jssl.trainer.program import Program
 
@@ -37,24 +36,23 @@ class Fit(NamedTuple):
     memory: Memory
 
 
-def make_program(task: Task, config: RunConfig, target: Target) -> Program:
-    """The program of a copy of the task, which leaves `task.config` as it is."""
+def make_program(inputs: Inputs, config: RunConfig, target: Target) -> Program:
     hardware = gpus.described_hardware(target)
     if not gpus.can_compile(hardware):
         config = schema.replace(config, {"train.attention": "xla"})  # cuDNN's cannot even be traced without it.
-    return Program(copy.copy(task), config, hardware)
+    return Program(inputs, config, hardware)
 
 
 def find_fit(
-    task: Task,
+    inputs: Inputs,
     too_large: Fit,
     step: int,
     limit: int,
     measure: Callable[[Program, int], Memory] = estimate.compiled_memory,
 ) -> Fit | None:
-    """`task.config` is the config as the user gave it. More devices are tried only if no setting fits these."""
+    """`inputs.config` is the config as the user gave it. More devices are tried only if no setting fits these."""
     last, compiles = too_large, 0
-    for target, changes, program in _candidates(task, too_large.target, limit):
+    for target, changes, program in _candidates(inputs, too_large.target, limit):
         if sum(estimate.resident_memory(program, step)) + _hoped_temporaries(program, last) > limit:
             continue
         logger.info("Trying %s on %s.", ", ".join(f"{key}={value}" for key, value in changes.items()), target)
@@ -66,12 +64,12 @@ def find_fit(
     return None
 
 
-def _candidates(task: Task, first: Target, limit: int) -> Iterator[tuple[Target, Changes, Program]]:
+def _candidates(inputs: Inputs, first: Target, limit: int) -> Iterator[tuple[Target, Changes, Program]]:
     """Each keeps the changes before it. What the trainer or the task refuses is skipped."""
     target = first
     while target.size <= gpus.MOST_DEVICES:
         try:
-            start = make_program(task, task.config, target)
+            start = make_program(inputs, inputs.config, target)
         except UsageError:  # The batch cannot be split any further.
             return
         chosen = _spelled_out(start)
@@ -79,7 +77,7 @@ def _candidates(task: Task, first: Target, limit: int) -> Iterator[tuple[Target,
             yield target, chosen, start
         for change in _changes(start, limit) if start.state_bytes / target.size <= _MOST_STATE * limit else ():
             try:
-                program = make_program(task, schema.replace(task.config, chosen | change), target)
+                program = make_program(inputs, schema.replace(inputs.config, chosen | change), target)
             except UsageError:
                 continue
             if chosen | change != chosen:

@@ -14,7 +14,7 @@ from jssl import sharding, trees
 from jssl.config import schema
 from jssl.config.run import RunConfig
 from jssl.errors import UsageError, require
-from jssl.task import Task, TrainState
+from jssl.task import Inputs, TaskKind, TrainState
 from jssl.trainer import checkpoint, retention, saver, workdir
 from jssl.trainer.program import Program, flat_state
 
@@ -79,14 +79,16 @@ def open_origin(directory: Path, config: RunConfig, folder: Path) -> Origin:
     return Origin(directory, checkpoint.read_metadata(directory), is_own, is_earlier_stage)
 
 
-def with_stored_choices(task: Task, given: RunConfig, origin: Origin | None) -> RunConfig:
+def with_stored_choices(kind: TaskKind, inputs: Inputs, given: RunConfig, origin: Origin | None) -> RunConfig:
     """The task's config, with what the user left open settled as it was at the run's first start."""
-    stored = origin.stored if origin else {}
-    keys = [key for key in ("train.planned_steps", *task.settled_keys) if schema.get(given, key) is None]
+    stored = {**kind.added_keys, **origin.stored} if origin and origin.stored else {}
+    keys = [
+        key for key in ("train.planned_steps", *kind.settled_keys, *kind.added_keys) if schema.get(given, key) is None
+    ]
     changes = {key: tuple(value) if isinstance(value := stored[key], list) else value for key in keys if key in stored}
     if given.train.first_step == "inherit":
         changes["train.first_step"] = stored.get("train.first_step", origin.metadata["step"] if origin else 0)
-    config: RunConfig = schema.replace(task.config, changes)
+    config: RunConfig = schema.replace(inputs.config, changes)
     return config
 
 
@@ -102,17 +104,17 @@ def differences(stored: Mapping[str, Any], config: RunConfig) -> dict[str, str]:
     return {key: f"{key}: {stored.get(key)!r} -> {current.get(key)!r}" for key in changed}
 
 
-def check_changes(origin: Origin, program: Program) -> None:
+def check_changes(kind: TaskKind, origin: Origin, program: Program) -> None:
     """Lists what differs from the stored run, and refuses what would make it another run."""
     if origin.is_earlier_stage:
         return
-    task, config = program.task, program.config
+    inputs, config = program.inputs, program.config
     changes = differences(origin.stored, config)
-    fixed_keys = task.fixed_keys + (_FIXED_KEYS if config.mode == "train" else ())
-    fixed = [k for k in changes if trees.matches(k, fixed_keys) and not trees.matches(k, task.free_keys)]
+    fixed_keys = kind.fixed_keys + (_FIXED_KEYS if config.mode == "train" else ())
+    fixed = [k for k in changes if trees.matches(k, fixed_keys) and not trees.matches(k, kind.free_keys)]
     before = origin.metadata["data"]
-    if config.mode == "train" and task.data_fingerprint not in (None, before["fingerprint"]):
-        changes["data"] = f"data: the images have changed (there were {before['images']}, there are {task.n_images})"
+    if config.mode == "train" and inputs.fingerprint not in (None, before["fingerprint"]):
+        changes["data"] = f"data: the images have changed (there were {before['images']}, there are {inputs.n_images})"
         fixed.append("data")
     refused = [key for key in fixed if not trees.matches(key, config.checkpointing.allow_changes)]
     if refused:
@@ -154,7 +156,9 @@ def omitted_paths(program: Program, origin: Origin | None) -> list[str]:
         for path in optimizer.layers.keys() - optimizer.trainable
     }
     constant = (
-        path for path in program.initial_weights if path in frozen or trees.matches(path, program.task.constants)
+        path
+        for path in program.initial_weights
+        if path in frozen or trees.matches(path, program.task.weights.constants)
     )
     return [path for path in constant if path not in trained]
 
@@ -174,14 +178,20 @@ def digests(program: Program, state: TrainState, paths: list[str]) -> dict[str, 
     return {path: "{:08x}{:08x}".format(*pair) for path, pair in sums.items()}
 
 
+def _stored_path(path: str, saved: Mapping[str, Any], moved: Mapping[str, str]) -> str:
+    earlier = (old + path.removeprefix(new) for new, old in moved.items() if trees.matches(path, [new]))
+    return path if path in saved else next(earlier, path)
+
+
 def restore(origin: Origin, program: Program) -> TrainState:
     training = program.config.mode == "train"
     shapes, saved, omitted = flat_state(program.shapes), origin.metadata["arrays"], origin.metadata["digests"]
     wanted = {path: shape for path, shape in shapes.items() if training or not path.startswith("opt_state.")}
+    stored_as = {path: _stored_path(path, saved, program.task.weights.moved) for path in wanted}
     advice = "Undo the change to the model, or start from its weights alone with student.init and another --workdir."
     for path, shape in wanted.items():
-        if path in saved:
-            found = tuple(saved[path][0])
+        if stored_as[path] in saved:
+            found = tuple(saved[stored_as[path]][0])
             require(found == shape.shape, f"{path} is {shape.shape}, but {found} in {origin.directory}. {advice}")
         elif path in omitted:
             require(
@@ -193,10 +203,9 @@ def restore(origin: Origin, program: Program) -> TrainState:
             is_new = origin.is_earlier_stage and not path.startswith("params.")
             is_given = path.startswith("aux.") and path in program.initial_weights  # Any run may gain one from a file.
             require(is_new or is_given, f"{origin.directory} has no {path}. {advice}")
-    state = program.make_state(
-        checkpoint.read_arrays(origin.directory, {path: wanted[path] for path in wanted if path in saved}),
-        optimizer=training,
-    )
+    paths = {stored: path for path, stored in stored_as.items() if stored in saved}
+    arrays = checkpoint.read_arrays(origin.directory, {stored: wanted[path] for stored, path in paths.items()})
+    state = program.make_state({path: arrays[stored] for stored, path in paths.items()}, optimizer=training)
     for path, digest in digests(program, state, [path for path in omitted if path in shapes]).items():
         require(
             digest == omitted[path],

@@ -1,39 +1,34 @@
-"""Runs a config's stages one after another, each as an ordinary run in a folder of its own."""
+"""Puts a config's stages one after another, each as an ordinary run in a folder of its own."""
 
 import contextlib
 import gc
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import jax
 
-from jssl import logs, stopping, trees
+from jssl import stopping, trees
 from jssl.config import durations, links, schema
 from jssl.errors import Preempted, UsageError, require
 from jssl.report import live, page
-from jssl.run import start
 from jssl.run.stages import Stage
-from jssl.tasks.dino import distillation
-from jssl.tasks.dino.config import DinoConfig, merged
 from jssl.trainer import checkpoint, cluster, workdir
 from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 
-HEADS = "teacher_heads"
 # The work folder links these to the current stage's, so that every tool can be given the folder itself.
 _SHOWN = "config.json", "metrics.jsonl", "checkpoints", "export", page.NAME
 
 
-def run(stages: list[Stage], root: Path) -> None:
-    """Every process of the job calls it."""
-    stages = [step for stage in stages for step in _with_head_training(stage)]
+def in_turn(stages: list[Stage], root: Path) -> Generator[tuple[Stage, Path], None, None]:
+    """The stages that are left to run, with their links resolved, and their folders. Every process calls it."""
+    stages = [step for stage in stages for step in _with_prerequisite(stage)]
     if len(stages) == 1 and not stages[0].name:
-        return start.run(stages[0].task, stages[0].config, root)
-    cluster.initialize(stages[0].config.cluster)
-    logs.set_process(jax.process_index())
+        yield stages[0], root
+        return
     first = cluster.on_first_process(lambda: _find_current(stages, root))
     is_training = stages[0].config.mode == "train"
     if is_training:
@@ -44,9 +39,9 @@ def run(stages: list[Stage], root: Path) -> None:
         sources = cluster.on_first_process(lambda stage=stage: _enter(stage, root))  # type: ignore[misc]
         if any(cluster.exchange(stopping.requested.is_set())):
             raise Preempted("Stopped between stages. Run the same command again to go on.")
-        logger.info("Stage %s, in %s.", stage.name or "distillation", _folder(stage, root))
-        values = merged(schema.to_plain(stage.config), trees.unflatten(sources))
-        start.run(stage.task, schema.build(stage.task.Config, values), root / stage.name)
+        logger.info("Stage %s, in %s.", stage.name or "main", _folder(stage, root))
+        values = trees.merged(schema.to_plain(stage.config), trees.unflatten(sources))
+        yield stage._replace(config=schema.build(stage.kind.Config, values)), root / stage.name
         # The next stage needs the memory of this one's state and programs.
         jax.clear_caches()
         gc.collect()
@@ -54,13 +49,12 @@ def run(stages: list[Stage], root: Path) -> None:
         live.write_stages(root)
 
 
-def _with_head_training(stage: Stage) -> list[Stage]:
-    heads = distillation.head_training(stage.config) if isinstance(stage.config, DinoConfig) else None
-    if heads is None:
+def _with_prerequisite(stage: Stage) -> list[Stage]:
+    if (first := stage.kind.prerequisite(stage.config)) is None:
         return [stage]
-    name = f"{stage.name}_{HEADS}".lstrip("_")
-    config = schema.replace(stage.config, {"distillation.heads_path": f"stage:{name}"})
-    return [Stage(name, stage.task, heads), stage._replace(config=config)]
+    name = f"{stage.name}_{first.name}".lstrip("_")
+    config = schema.replace(stage.config, {first.key: f"stage:{name}"})
+    return [Stage(name, stage.kind, first.config, is_prerequisite=True), stage._replace(config=config)]
 
 
 def _folder(stage: Stage, root: Path, name: str | None = None) -> Path:
@@ -95,7 +89,7 @@ def _find_current(stages: list[Stage], root: Path) -> int:
     current = max((index for index, stage in enumerate(stages) if _has_begun(root / stage.name)), default=0)
     for stage in stages[:current]:
         stored, train, later = _stored(root / stage.name), stage.config.train, stages[current].name
-        if stored and config.mode == "train" and not stage.name.endswith(HEADS):
+        if stored and config.mode == "train" and not stage.is_prerequisite:
             require(
                 train.passes == stored["passes"] and (train.passes or train.steps == stored["steps"]),
                 f"Stage {stage.name} ran for {stored['steps']} steps, and {later} has gone on from it, so its length "
@@ -111,8 +105,8 @@ def _rehearse(stages: list[Stage]) -> None:
     for stage in stages:
         try:
             with _quiet(), contextlib.suppress(links.NotYetTrained):
-                task = stage.task(stage.config, inputs=False)
-                Program(task, task.config, hardware)
+                inputs = stage.kind.open(stage.config, False)
+                Program(inputs, inputs.config, hardware)
         except UsageError as error:
             raise UsageError(f"Stage {stage.name}: {error}" if stage.name else str(error)) from error
 
@@ -150,7 +144,7 @@ def _enter(stage: Stage, root: Path) -> dict[str, str]:
             folder = folder / "checkpoints" / str(step)
             require(folder.is_dir(), f"{key} needs {folder}, which the stage {link.stage} did not keep. Name another.")
         sources[key] = f"{folder}{link.selectors}"
-    if stage.name and not stage.name.endswith(HEADS) and stage.config.mode == "train" and not stage.config.train.smoke:
+    if stage.name and not stage.is_prerequisite and stage.config.mode == "train" and not stage.config.train.smoke:
         with contextlib.suppress(OSError):  # Not every file system has links, and the trainer reports a full disk.
             root.mkdir(parents=True, exist_ok=True)
             for name in _SHOWN:

@@ -3,70 +3,56 @@
 A staged config has `stages`, whole configs by name, and `stage_order`. Its other keys hold for every stage.
 """
 
+import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from jssl import trees
-from jssl.config import links, loading, schema
+from jssl import tasks, trees
+from jssl.config import links, schema
+from jssl.config.intent import Ranks
 from jssl.config.run import RunConfig
 from jssl.errors import UsageError, require
-from jssl.task import Task
-from jssl.tasks import task_class
-from jssl.tasks.dino import reference_yaml
-from jssl.tasks.dino.config import merged
+from jssl.task import TaskKind
 
 _RESERVED = "checkpoints", "export", "previous", "smoke"  # Stages are folders, and these are in use.
 
 
 class Stage(NamedTuple):
     name: str
-    task: type[Task]
+    kind: TaskKind
     config: RunConfig
+    is_prerequisite: bool = False  # Its task has put it before a stage of the config.
 
     def links(self) -> dict[str, links.Link]:
         flat = trees.flatten(schema.to_plain(self.config))
         return {key: link for key, value in flat.items() if (link := links.parse(value))}
 
 
-def read(name: str, *, quiet: bool = False) -> ConfigDict:
-    """A Python config, a shipped one, or a YAML file of the reference."""
-    if reference_yaml.is_yaml(name):
-        return ConfigDict(reference_yaml.read(Path(name), quiet), type_safe=False)
-    return loading.read(name)
-
-
-def load(name: str, overrides: Mapping[str, str], *, quiet: bool = False) -> list[Stage]:
+def load(source: ConfigDict | str | os.PathLike[str], overrides: Mapping[str, str]) -> list[Stage]:
     """The stages that are to run, in order, with the overrides applied and checked."""
-    values = read(name, quiet=quiet).to_dict()
-    if reference_yaml.is_yaml(name) and not {"train.steps", "train.passes"} & overrides.keys():
-        # The reference counts from the file's own length, even when it resumes a shorter run.
-        values["train"]["planned_steps"] = values["train"]["planned_steps"] or values["train"]["steps"]
+    values, ranks = tasks.read_values(source, overrides)
     if "stages" in values:
-        return _split(values, dict(overrides))
-    stage = _build("", values, overrides)
+        return _split(values, ranks, dict(overrides))
+    stage = Stage("", *tasks.configure(values, ranks, overrides))
     for key, link in stage.links().items():
-        raise UsageError(f"{key} names the stage {link.stage}, but {name} has no stages. Give a path.")
+        raise UsageError(f"{key} names the stage {link.stage}, but the config has no stages. Give a path.")
     return [stage]
 
 
-def _build(name: str, values: dict[str, Any], overrides: Mapping[str, str]) -> Stage:
-    task = task_class(overrides.get("task", values.get("task")))
-    # An override holds for every student of a multi-distillation, as it does for every stage.
-    students = (values.get("multidistillation") or {}).get("students") or {}
-    for student, own in students.items():
-        if isinstance(own, dict):
-            students[student] = trees.unflatten({k: v for k, v in trees.flatten(own).items() if k not in overrides})
-    if "train.steps" in overrides:
-        overrides = {"train.passes": "None", **overrides}  # Or a config sized in passes would ignore it.
-    loading.apply_overrides(task.Config, values, overrides)
-    return Stage(name, task, schema.build(task.Config, values))
+def load_one(name: str, overrides: Mapping[str, str]) -> Stage:
+    first, *others = load(name, overrides)
+    require(
+        not others,
+        f"{name} has the stages {', '.join(stage.name for stage in (first, *others))}. Choose one, as in "
+        f"--config.stage_order={first.name}.",
+    )
+    return first
 
 
-def _split(values: dict[str, Any], overrides: dict[str, str]) -> list[Stage]:
+def _split(values: dict[str, Any], ranks: Ranks, overrides: dict[str, str]) -> list[Stage]:
     given = schema.convert(dict[str, dict[str, Any]], values.pop("stages"), "stages")
     order = schema.convert(tuple[str, ...], values.pop("stage_order", ()), "stage_order")
     require(
@@ -93,8 +79,10 @@ def _split(values: dict[str, Any], overrides: dict[str, str]) -> list[Stage]:
         own = {key: text for key, text in overrides.items() if not key.startswith("stages.") and key not in kept}
         prefix = f"stages.{name}."
         own |= {key.removeprefix(prefix): text for key, text in overrides.items() if key.startswith(prefix)}
+        own_ranks = {key.removeprefix(prefix): rank for key, rank in ranks.items() if key.startswith(prefix)}
+        own_ranks |= {key: ranks[key] for key in trees.flatten(shared)}
         try:
-            stage = _build(name, merged(given[name], shared), own)
+            stage = Stage(name, *tasks.configure(trees.merged(given[name], shared), own_ranks, own))
         except UsageError as error:
             raise UsageError(f"Stage {name}: {error}") from error
         for key, link in stage.links().items():

@@ -1,45 +1,73 @@
 """Sets a run up, from a config and a work folder, and hands it to the loop."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
+from ml_collections import ConfigDict
 
 from jssl import files, logs, sharding, stopping
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
-from jssl.errors import Preempted, require
-from jssl.run import resume
-from jssl.task import Task, TrainState
+from jssl.errors import Preempted, UsageError, require
+from jssl.run import resume, sequence, stages
+from jssl.task import Inputs, TaskKind, TrainState
 from jssl.trainer import checkpoint, cluster, diagnostics, workdir
 from jssl.trainer.failures import explained_failures
 from jssl.trainer.layout import Hardware
 from jssl.trainer.loop import Loop
 from jssl.trainer.program import Program
+from jssl.trainer.workdir import is_requeued
 
 logger = logging.getLogger(__name__)
 
 SMOKE_STEPS = 3
 
 
-def run(task_class: type[Task], config: RunConfig, folder: Path) -> None:
-    """Trains or evaluates. Every process of the job calls it."""
-    durations.resolve(config, config.train.steps)  # Only to check them early.
+def train(
+    config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str] | None, overrides: Mapping[str, str]
+) -> Path:
+    """Trains or evaluates, and returns the work folder. Every process of the job calls it."""
+    root = work_folder(config, workdir)
+    # A job that was told to start afresh has done so already, and must not do it again after each pre-emption.
+    requeued = {"checkpointing.resume": "true"} if is_requeued(root) else {}
+    planned = stages.load(config, {**overrides, **requeued})
+    for stage in planned:
+        durations.resolve(stage.config, stage.config.train.steps)  # Only to check them early.
+    cluster.initialize(planned[0].config.cluster)
+    logs.set_process(jax.process_index())
+    with contextlib.closing(sequence.in_turn(planned, root)) as remaining:
+        for stage, folder in remaining:
+            _run_stage(stage.kind, stage.config, folder)
+    return root
+
+
+def work_folder(config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str] | None) -> Path:
+    if workdir:
+        require("://" not in os.fspath(workdir), f"The work folder is {workdir}, but must be a local or mounted one.")
+        return Path(workdir).expanduser()
+    if isinstance(config, ConfigDict):
+        raise UsageError("A ConfigDict has no name to call its work folder by. Pass workdir=FOLDER.")
+    return Path("runs", Path(config).stem)
+
+
+def _run_stage(kind: TaskKind, config: RunConfig, folder: Path) -> None:
     if config.train.smoke:
         config, folder = _smoke_config(config), folder / "smoke"
-    cluster.initialize(config.cluster)
-    logs.set_process(jax.process_index())
     with contextlib.ExitStack() as stack:
         keep_log = stack.enter_context(logs.transcript()) if jax.process_index() == 0 else None
-        task, watchdog = task_class(config), stopping.Watchdog()
+        inputs, watchdog = kind.open(config, True), stopping.Watchdog()
         stack.enter_context(explained_failures())
         if jax.process_count() > 1:
             stack.enter_context(watchdog.watching(config.cluster.stall_timeout, f"process {jax.process_index()}"))
         hardware = cluster.find_hardware()
         cluster.on_first_process(lambda: stack.enter_context(workdir.claim(folder)))
-        program, state, origin = _start(task, config, hardware, folder)
+        program, state, origin = _start(kind, inputs, config, hardware, folder)
         if keep_log:
             _prepare_folder(folder, program, is_new=not (origin and origin.is_own))
             keep_log(folder / "train.log")
@@ -76,18 +104,18 @@ def _smoke_config(config: RunConfig) -> RunConfig:
 
 
 def _start(
-    task: Task, config: RunConfig, hardware: Hardware, folder: Path
+    kind: TaskKind, inputs: Inputs, config: RunConfig, hardware: Hardware, folder: Path
 ) -> tuple[Program, TrainState, resume.Origin | None]:
     """Starts from the first of: the folder's own checkpoint, `resume_from`, initial weights, random weights."""
     while True:
         chosen = cluster.on_first_process(lambda: resume.choose_checkpoint(config, folder))
         origin = resume.open_origin(Path(chosen), config, folder) if chosen else None
         stored_group = origin.stored.get("train.group_size") if origin and config.mode == "train" else None
-        program = Program(task, resume.with_stored_choices(task, config, origin), hardware, stored_group)
+        program = Program(inputs, resume.with_stored_choices(kind, inputs, config, origin), hardware, stored_group)
         _check_purpose(program, origin, folder)
         if origin is None:
             return program, _at_first_step(program, program.make_state(optimizer=config.mode == "train")), None
-        resume.check_changes(origin, program)
+        resume.check_changes(kind, origin, program)
         cluster.on_first_process(functools.partial(resume.check_retention, origin, program.config))
         try:
             state = resume.restore(origin, program)
@@ -115,7 +143,7 @@ def _check_purpose(program: Program, origin: resume.Origin | None, folder: Path)
         )
     elif config.mode == "eval":
         require(
-            origin or program.task.evaluators(),
+            origin or program.task.evaluators,
             "mode is eval, but there is no checkpoint to export and nothing to score. Set evaluation.val_path.",
         )
     elif origin:
@@ -128,4 +156,5 @@ def _check_purpose(program: Program, origin: resume.Origin | None, folder: Path)
 
 def _at_first_step(program: Program, state: TrainState) -> TrainState:
     places = sharding.shardings_of(program.shapes.aux)
-    return state.replace(aux=jax.jit(program.task.at_first_step, donate_argnums=0, out_shardings=places)(state.aux))  # type: ignore[attr-defined]
+    begin = jax.jit(program.task.objective.at_first_step, donate_argnums=0, out_shardings=places)
+    return dataclasses.replace(state, aux=begin(state.aux))

@@ -46,7 +46,9 @@ class Batches:
         make = _Groups(task.feed, self.steps.start, tuple(self._indices_AG.ravel().tolist()))
         sharing = self.program.processes_per_node
         with (
-            data.stream(make, len(self.steps) * per_step, task.workers, processes_per_host=sharing) as groups,
+            data.stream(
+                make, len(self.steps) * per_step, self.program.inputs.workers, processes_per_host=sharing
+            ) as groups,
             ThreadPoolExecutor(1, "batches") as thread,
         ):
             loads = (thread.submit(self._assemble, groups, step) for step in self.steps)
@@ -71,7 +73,7 @@ class Batches:
         for slot in np.ndindex(leading):
             group = next(groups)
             try:
-                self.program.task.check_group(group)
+                self.program.task.hooks.check_group(group)
             except UsageError as error:
                 self.objection = self.objection or error
             for name, array in local.items():

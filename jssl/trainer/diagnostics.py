@@ -48,18 +48,16 @@ def log_summary(program: Program) -> None:
                 groups[path.partition(".")[0], layer.rules, layer.frozen].append(layer)
         total = trees.count(program.shapes.params[unit])
         frozen = sum(layer.size for layers in groups.values() for layer in layers if layer.frozen)
-        rates = optimizer.rates
         lines = [
-            f"{unit}: {short_count(total)} parameters, {short_count(frozen)} of them frozen. "
-            f"Peak lr {rates.peak_lr:.3g}, scaled to {rates.peak_lr * rates.lr_scale:.3g}.",
-            f"  {'group':36}{'parameters':>12}{'decayed':>10}  lr multiplier",
+            f"{unit}: {short_count(total)} parameters, {short_count(frozen)} of them frozen.",
+            f"  {'group':36}{'parameters':>12}{'decayed':>10}  peak lr, scaled for the batch",
         ]
         for (submodel, rules, is_frozen), layers in groups.items():
             size, decayed = sum(x.size for x in layers), sum(x.size for x in layers if x.decay_multiplier)
-            low, high = (pick(layer.lr_multiplier for layer in layers) for pick in (min, max))
-            multiplier = "frozen" if is_frozen else f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
+            low, high = (pick(layer.peak_lr for layer in layers) for pick in (min, max))
+            rate = "frozen" if is_frozen else f"{low:.3g}" if low == high else f"{low:.3g} to {high:.3g}"
             name = submodel + (f" ({', '.join(rules)})" if rules else "")
-            lines.append(f"  {name:36}{short_count(size):>12}{short_count(decayed):>10}  {multiplier}")
+            lines.append(f"  {name:36}{short_count(size):>12}{short_count(decayed):>10}  {rate}")
         logger.info("\n".join(lines))
 
 

@@ -55,7 +55,7 @@ class Loop:
         self.program, self.task, self.config = program, program.task, program.config
         self.state, self.folder, self.watchdog = state, folder, watchdog
         self.step, train = int(state.step), self.config.train
-        self.evaluators, self.inspectors = self.task.evaluators(), self.task.inspectors()
+        self.evaluators, self.inspectors = self.task.evaluators, self.task.inspectors
         self.retention = Retention(self.config.checkpointing, train.start)
         self.saver = Saver(folder / "checkpoints", self.retention, self.config.cluster.stall_timeout)
         self.progress = Progress(
@@ -73,7 +73,7 @@ class Loop:
         train = self.config.train
         self.saver.prune()
         if self.step < train.end and jax.process_index() == 0:
-            self.task.on_start(self.folder, self.step)
+            self.task.hooks.on_start(self.folder, self.step)
         self._between_steps(resumed=True)
         source = Batches(self.program, range(self.step, train.end))
         if source.steps:
@@ -87,7 +87,7 @@ class Loop:
         self.progress.close()
         logger.info("Finished at step %d, after %.0f s in all.", self.step, self.progress.elapsed)
         if self.record:
-            self.task.on_finish(self.folder, metrics.evaluation_rows(self.folder))
+            self.task.hooks.on_finish(self.folder, metrics.evaluation_rows(self.folder))
             self.record.report.conclude()
 
     def evaluate_only(self, export: bool) -> None:
@@ -134,8 +134,8 @@ class Loop:
         train = self.config.train
         if step % train.log_every == 0 or step == train.end or streak:
             row = {"step": step, **values, **self.progress.report(step), "images": step * train.batch_size}
-            if self.task.n_images:
-                row["passes"] = row["images"] / self.task.n_images
+            if self.program.inputs.n_images:
+                row["passes"] = row["images"] / self.program.inputs.n_images
             if streak:
                 row["skips_in_a_row"] = int(streak)
             if self.record:
@@ -177,7 +177,7 @@ class Loop:
         self._read_metrics()
         with self.progress.paused():
             if check:
-                diagnostics.warn_of_unused_parameters(self.state, self.task.unused)
+                diagnostics.warn_of_unused_parameters(self.state, self.task.weights.unused)
             if save:
                 self._save()
             self._inspect(inspectors)
@@ -209,9 +209,9 @@ class Loop:
             "config": schema.to_plain(self.config),
             "versions": workdir.versions(),
             "elapsed_seconds": self.progress.elapsed,
-            "data": {"fingerprint": self.task.data_fingerprint, "images": self.task.n_images},
+            "data": {"fingerprint": self.program.inputs.fingerprint, "images": self.program.inputs.n_images},
             "digests": self._digests,
-            **self.task.checkpoint_metadata(),
+            **self.task.exporter.metadata,
         }
         arrays = {path: array for path, array in flat_state(self.state).items() if path not in self._digests}
         self.saver.save(self.step, arrays, metadata)
@@ -239,7 +239,7 @@ class Loop:
 
     def _export(self) -> None:
         self.watchdog.progress(f"exporting step {self.step}")
-        self.task.export(self.state, self.folder / "export" / str(self.step))
+        self.task.exporter.write(self.state, self.folder / "export" / str(self.step))
 
     def _keep_going(self) -> None:
         self.watchdog.progress(f"evaluating step {self.step}")

@@ -13,7 +13,7 @@ import numpy as np
 from jssl import sharding
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
-from jssl.task import Group, Task, TrainState
+from jssl.task import Group, Inputs, TrainState
 from jssl.trainer import flops
 from jssl.trainer.compiler import compile_step
 from jssl.trainer.layout import Hardware, choose_compute, fit_sizes, make_layout
@@ -29,14 +29,14 @@ def flat_state(state: TrainState) -> dict[str, Any]:
 
 
 class Program:
-    def __init__(self, task: Task, config: RunConfig, hardware: Hardware, stored_group: int | None = None) -> None:
-        self.task, self.hardware = task, hardware
-        self.config = config = _resolve(config, task.n_images, len(hardware.devices), stored_group)
+    def __init__(self, inputs: Inputs, config: RunConfig, hardware: Hardware, stored_group: int | None = None) -> None:
+        self.inputs, self.hardware = inputs, hardware
+        self.config = config = _resolve(config, inputs.n_images, len(hardware.devices), stored_group)
         compute = choose_compute(config, hardware)
-        task.setup(config, compute, len(hardware.devices))
-        self._init_weights = jax.jit(lambda: task.init(root_key(config.train.seed, 0)))
+        self.task = task = inputs.build(config, compute, len(hardware.devices))
+        self._init_weights = jax.jit(lambda: task.objective.init(root_key(config.train.seed, 0)))
         params, _ = jax.eval_shape(self._init_weights)
-        self.optimizers = {unit: task.optimizer(unit, tree) for unit, tree in params.items()}
+        self.optimizers = {unit: task.objective.optimizer(unit, tree) for unit, tree in params.items()}
         shapes = jax.eval_shape(self._random_state)
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
         self.layout = make_layout(config, hardware, compute, self.state_bytes)
@@ -63,7 +63,7 @@ class Program:
 
     @functools.cached_property
     def initial_weights(self) -> dict[str, Any]:
-        return self.task.initial_weights(flat_state(self.shapes))
+        return self.task.weights.initial(flat_state(self.shapes))
 
     def make_state(self, restored: Mapping[str, jax.Array] | None = None, *, optimizer: bool = True) -> TrainState:
         """Creates the state in its shards. A leaf is restored, or else an initial weight, or else random."""
@@ -97,7 +97,7 @@ class Program:
         return jax.make_array_from_process_local_data(sharding.by_device(self.layout.mesh), rows)
 
     def step_function(self, step: int) -> Step:
-        return Step(self.task, self.layout, self.optimizers, self.task.phase(step))
+        return Step(self.task.objective, self.config.train, self.layout, self.optimizers, self.task.phase(step))
 
     def trace(self, step: int) -> jax.stages.Traced:
         """The program of `step`, from shapes alone."""

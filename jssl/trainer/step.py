@@ -1,6 +1,7 @@
 """The train step. Gradients are computed under `shard_map`, so every collective in the program is written out here,
 in `sharding`, or in the task. A: micro-steps. G: groups on one device in a micro-step."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Hashable
@@ -12,9 +13,10 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from jssl import sharding, trees
+from jssl.config.run import TrainConfig
 from jssl.optim import Flat, Optimizer
 from jssl.sharding import AXES, REPLICA
-from jssl.task import Clock, Group, Metrics, Task, TrainState, metric_prefix
+from jssl.task import Clock, Group, Losses, Metrics, Objective, TrainState, Update, metric_prefix
 from jssl.trainer.layout import Layout
 from jssl.trees import Tree
 
@@ -26,40 +28,46 @@ def root_key(seed: int, purpose: int) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), purpose)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    def __init__(self, task: Task, layout: Layout, optimizers: dict[str, Optimizer], phase: Hashable) -> None:
-        self.task, self.layout, self.optimizers, self.phase = task, layout, optimizers, phase
-        self.scales_loss = layout.compute.dtype == jnp.float16
+    objective: Objective
+    train: TrainConfig
+    layout: Layout
+    optimizers: dict[str, Optimizer]
+    phase: Hashable
+
+    @property
+    def scales_loss(self) -> bool:
+        return bool(self.layout.compute.dtype == jnp.float16)
 
     def __call__(self, state: TrainState, batch: Group, signals: jax.Array) -> tuple[TrainState, Metrics]:
         """`signals` holds a row from each device. Their maximum comes back, which is how processes agree to stop."""
-        grads, losses, metrics = self.gradients(state, batch)
+        grads, (losses, metrics, statistics) = self.gradients(state, batch)
         clock = self._clock(state.step)
         params, opt_state, skips, applied, overflows = {}, {}, {}, {}, []
         for unit, optimizer in self.optimizers.items():
             norms = optimizer.norms(grads[unit])
-            good_loss = jnp.isfinite(losses[unit]) & (losses[unit] <= (self.task.config.train.max_loss or jnp.inf))
+            good_loss = jnp.isfinite(losses[unit]) & (losses[unit] <= (self.train.max_loss or jnp.inf))
             applied[unit] = good_loss & jnp.isfinite(sum(norms.values()))
             with jax.named_scope("optimizer"):
                 params[unit], opt_state[unit] = self._update(unit, state, grads[unit], applied[unit], clock)
             # Gradients that overflow in float16 only mean that the loss scale is too high.
             overflows.append(self.scales_loss & good_loss & ~applied[unit] & (state.loss_scale > 1))
             skips[unit] = jnp.where(applied[unit], 0, state.skips[unit] + ~overflows[-1])
-            own = {f"{name}_grad_norm": norm for name, norm in norms.items()} | optimizer.rule_rates(clock.step)
-            own |= {"total_loss": losses[unit], "lr": optimizer.rates.lr(clock.step)}
-            own |= {"wd": optimizer.rates.weight_decay(clock.step), "skipped": ~applied[unit]}
+            own = {f"{name}_grad_norm": norm for name, norm in norms.items()} | optimizer.scheduled(clock.step)
+            own |= {"total_loss": losses[unit], "skipped": ~applied[unit]}
             metrics |= {metric_prefix(unit, losses) + name: value for name, value in own.items()}
         with jax.named_scope("after_update"):
-            aux = self.task.after_update(params, state.aux, applied, clock)
+            aux = self.objective.after_update(params, state.aux, Update(applied, statistics), clock)
         state = TrainState(state.step + 1, params, aux, opt_state, skips, state.loss_scale, state.loss_scale_age)
         if self.scales_loss:
             metrics["loss_scale"] = state.loss_scale
             state = _adjust_loss_scale(state, jnp.stack(overflows).any())
-        metrics |= self.task.scheduled(clock)
+        metrics |= self.objective.scheduled(clock)
         metrics |= {"total_loss": sum(losses.values()), "streak": jnp.stack(list(skips.values())).max()}
         return state, metrics | {"signals": signals.max(0)}
 
-    def gradients(self, state: TrainState, batch: Group) -> tuple[dict[str, Flat], dict[str, jax.Array], Metrics]:
+    def gradients(self, state: TrainState, batch: Group) -> tuple[dict[str, Flat], Losses]:
         """Gradients, losses and metrics, as means over the global batch."""
         mesh = self.layout.mesh
         parts = {unit: optimizer.split(state.params[unit]) for unit, optimizer in self.optimizers.items()}
@@ -69,38 +77,39 @@ class Step:
             functools.partial(self._device_gradients, specs),
             mesh=mesh,
             in_specs=(specs, P(None, AXES), P(), P()),
-            out_specs=(specs[0], P(), P()),
+            out_specs=(specs[0], P()),
             check_vma=False,
         )((*weights, state.aux), batch, state.step, state.loss_scale)
 
     def _clock(self, step: jax.Array) -> Clock:
-        return Clock(step - self.task.config.train.start, self.phase)
+        return Clock(step - self.train.start, self.phase)
 
     def _device_gradients(
         self, specs: Tree, weights: Tree, batch_AG: Group, step: jax.Array, loss_scale: jax.Array
-    ) -> tuple[dict[str, Flat], dict[str, jax.Array], Metrics]:
-        layout, task, clock = self.layout, self.task, self._clock(step)
+    ) -> tuple[dict[str, Flat], Losses]:
+        layout, objective, clock = self.layout, self.objective, self._clock(step)
         scale = loss_scale if self.scales_loss else 1.0
         shards = sharding.as_shards(weights, specs, layout.compute.dtype, layout.reduce_dtype)
         trainable, frozen, aux = jax.tree.map_with_path(self._fetch, shards, is_leaf=sharding.is_shard)
         with jax.named_scope("targets"):
-            shared, targets_A = task.targets(aux, batch_AG, clock)
+            shared, targets_A = objective.targets(aux, batch_AG, clock)
 
-        def objective(trainable: Tree, batch_G: Group, targets: Any, keys_G: jax.Array) -> tuple[jax.Array, Any]:
+        def scaled_loss(trainable: Tree, batch_G: Group, targets: Any, keys_G: jax.Array) -> tuple[jax.Array, Any]:
             params = {unit: trees.unflatten(trainable[unit] | frozen[unit]) for unit in trainable}
-            losses, metrics = task.loss(params, aux, batch_G, (shared, targets), keys_G, clock)
-            return jnp.stack(list(losses.values())).sum() * scale, (losses, metrics)
+            losses = objective.loss(params, aux, batch_G, (shared, targets), keys_G, clock)
+            return jnp.stack(list(losses.totals.values())).sum() * scale, losses
 
         def micro_step(inputs: Any) -> Any:
-            return jax.tree.map(lambda x: x.astype(jnp.float32), jax.grad(objective, has_aux=True)(trainable, *inputs))
+            return jax.tree.map(
+                lambda x: x.astype(jnp.float32), jax.grad(scaled_loss, has_aux=True)(trainable, *inputs)
+            )
 
-        grads, scalars = _sum_over_micro_steps(micro_step, (batch_AG, targets_A, self._keys(step)))
+        grads, losses = _sum_over_micro_steps(micro_step, (batch_AG, targets_A, self._keys(step)))
         count = layout.micro_steps * layout.mesh.size
         with jax.named_scope("reduce_gradients"):
             grads = jax.tree.map(self._reduce, grads, shards[0], is_leaf=sharding.is_shard)
         grads = jax.tree.map(lambda grad: grad * (1 / (count * scale)), grads)
-        losses, metrics = jax.tree.map(lambda total: total / count, jax.lax.psum(scalars, AXES))
-        return grads, losses, metrics
+        return grads, jax.tree.map(lambda total: total / count, jax.lax.psum(losses, AXES))
 
     def _fetch(self, keys: Any, weight: Any) -> Any:
         """Gathers a weight for the whole step, unless it is left to be gathered block by block."""
@@ -120,7 +129,7 @@ class Step:
     def _keys(self, step: jax.Array) -> jax.Array:
         """[A, G] keys, folded from the step and the global group, which are the same on any hardware."""
         layout = self.layout
-        key = jax.random.fold_in(root_key(self.task.config.train.seed, 1), step)
+        key = jax.random.fold_in(root_key(self.train.seed, 1), step)
         groups = jnp.asarray(layout.group_indices())[:, jax.lax.axis_index(AXES)]
         return jax.vmap(jax.vmap(lambda group: jax.random.fold_in(key, group)))(groups)
 
@@ -145,4 +154,6 @@ def _sum_over_micro_steps(function: Any, inputs_A: Any) -> Any:
 def _adjust_loss_scale(state: TrainState, overflow: jax.Array) -> TrainState:
     grow = state.loss_scale_age + 1 >= LOSS_SCALE_PATIENCE
     scale = state.loss_scale * jnp.where(overflow, 0.5, jnp.where(grow, 2.0, 1.0))
-    return state.replace(loss_scale=scale, loss_scale_age=jnp.where(overflow | grow, 0, state.loss_scale_age + 1))  # type: ignore[attr-defined]
+    return dataclasses.replace(
+        state, loss_scale=scale, loss_scale_age=jnp.where(overflow | grow, 0, state.loss_scale_age + 1)
+    )

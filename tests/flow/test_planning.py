@@ -36,7 +36,7 @@ def test_the_adaptive_sampler_compiles_for_8_h100s_with_no_collective_in_its_loo
     """A device whose images need more steps than its neighbours' would wait for ever on one."""
     changes = {"channel_mult": "1", "num_res_blocks": "1", "attention_resolutions": "[]", "image_size": "16"}
     task_class, config = tasks.load_config("flow_imagenet64", {f"model.{key}": x for key, x in changes.items()})
-    task = task_class(config, inputs=False)
+    task = task_class.open(config, False)
     program = search.make_program(task, task.config, gpus.parse_target("h100:1x8"))
     mesh, weights = program.layout.mesh, program.shapes.params["generator"]["unet"]
     orders = jax.ShapeDtypeStruct((32, 3), np.int32, sharding=sharding.by_device(mesh))

@@ -8,9 +8,10 @@ from jssl import tasks, trees
 from jssl.compute import Compute
 from jssl.config import schema
 from jssl.models.config import BackboneConfig, HeadConfig
-from jssl.tasks.dino import initial, recipe
+from jssl.tasks.dino import recipe
 from jssl.tasks.dino.config import DinoConfig
 from jssl.tasks.dino.network import Network
+from jssl.tasks.encoder import initial
 from jssl.weights import ModelSpec, model
 from tests.parity.reference import assert_close, our_name
 from tests.parity.settings import resolved, to_config
@@ -20,7 +21,7 @@ HEAD = {"dino_head": {"last_layer": {"kernel": np.zeros((1, 1))}}}
 
 def check_values(config, steps, expected):
     schedules, optimizer = recipe.make_schedules(config), recipe.make_optimizer(config, HEAD)
-    at = jax.vmap(lambda t: {name: f(t) for name, f in schedules.items()} | optimizer.rule_rates(t))
+    at = jax.vmap(lambda t: {name: f(t) for name, f in schedules.items()} | optimizer.scheduled(t))
     found = jax.jit(at)(np.array(steps))
     for name, values in expected.items():
         assert_close(found["mom" if name == "momentum" else name], np.array(values), of_peak=1e-6, name=name)

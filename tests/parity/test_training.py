@@ -1,5 +1,7 @@
 """The reference's training runs, replayed through the real train step."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -7,9 +9,10 @@ import pytest
 from jssl import trees, weights
 from jssl.config import schema
 from jssl.models.config import BackboneConfig, HeadConfig
-from jssl.tasks.dino import initial
-from jssl.tasks.dino.config import StudentConfig
-from jssl.tasks.dino.task import DinoTask
+from jssl.tasks.dino.task import DINO
+from jssl.tasks.encoder import initial
+from jssl.tasks.encoder.config import StudentConfig
+from jssl.tasks.encoder.images import Images
 from jssl.trainer.layout import Hardware
 from jssl.trainer.program import Program, flat_state
 from tests.parity.reference import assert_close, channels_last, section, to_params
@@ -61,11 +64,11 @@ def make_program(case, tensors, tmp_path):
         changes["distillation.checkpoint_path"] = store(tmp_path / "teacher", backbone, teacher, **heads)
     changes |= {"data.path": "sample:fashion-mnist/test"}
     config = to_config(case["config"], case["world_size"], tmp_path, **changes)
-    task, devices = DinoTask(config), jax.devices()[: case["world_size"]]
+    inputs, devices = DINO.open(config, True), jax.devices()[: case["world_size"]]
     per_device = {"train.micro_batch_size": config.train.batch_size // len(devices)}
     hardware = Hardware(devices, len(devices), None, is_gpu=False, has_bf16=True)
-    program = Program(task, schema.replace(task.config, per_device), hardware)
-    task.feed = StoredFeed(tensors, case["n_batches"])
+    with mock.patch.object(Images, "feed", return_value=StoredFeed(tensors, case["n_batches"])):
+        program = Program(inputs, schema.replace(inputs.config, per_device), hardware)
     for path, value in flat(tensors, "init.student.").items():
         program.initial_weights.update({f"params.student.{path}": value, f"aux.student.teacher.{path}": value})
     return program

@@ -53,8 +53,8 @@ def test_it_checks_the_data_the_loader_and_the_disk(capsys, tmp_path):
 def test_the_sample_names_unreadable_images(tmp_path):
     Image.new("RGB", (20, 20)).save(tmp_path / "good.png")
     (tmp_path / "bad.png").write_bytes(b"not a picture")
-    task_class, config = tasks.load_config(support.TINY, {"data.path": str(tmp_path)})
-    task = task_class(config)
+    kind, config = tasks.load_config(support.TINY, {"data.path": str(tmp_path)})
+    task = kind.open(config, True)
     sample = checks.sample_data(search.make_program(task, task.config, gpus.parse_target("h100")), 0)
     assert [name.endswith("bad.png") for name in sample["unreadable"]] == [True]
     assert "data.max_unreadable" in sample["objection"]

@@ -4,6 +4,7 @@ Its inputs have `short` tokens on most steps and `long` ones on every seventh.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,8 @@ from jssl.config.loading import to_config_dict
 from jssl.config.run import RunConfig
 from jssl.config.schema import section, settings
 from jssl.data import DataConfig, open_dataset
-from jssl.optim import OptimConfig, Optimizer, Rates
-from jssl.task import Task
+from jssl.optim import OptimConfig, Rates, adamw
+from jssl.task import Inputs, Losses, Objective, Task, TaskKind
 
 
 @settings
@@ -46,35 +47,39 @@ class ToyFeed:
         return group["tokens"] / 255
 
 
-class ToyTask(Task):
-    Config = ToyConfig
+def build(dataset, config, compute, n_devices):
+    feed, rates = (
+        ToyFeed(config, dataset),
+        Rates(schedules.constant(1e-3), schedules.constant(0), 1e-3, 1, config.train.steps),
+    )
 
-    def __init__(self, config, *, inputs=True):
-        self.config, self.workers = config, config.data.workers
-        self.dataset = open_dataset(config.data) if inputs or config.data.path else None
-        self.n_images = len(self.dataset) if self.dataset else None
+    def init(key):
+        return {"toy": {"net": {"blocks": {"kernel": jnp.tile(jnp.eye(config.width), (config.depth, 1, 1))}}}}, {}
 
-    def setup(self, config, compute, n_devices):
-        self.config, self.compute, self.feed = config, compute, ToyFeed(config, self.dataset)
-
-    def init(self, key):
-        width = self.config.width
-        return {"toy": {"net": {"blocks": {"kernel": jnp.tile(jnp.eye(width), (self.config.depth, 1, 1))}}}}, {}
-
-    def optimizer(self, unit, params):
-        rates = Rates(schedules.constant(1e-3), schedules.constant(0), 1e-3, 1, self.config.train.steps)
-        return Optimizer(params, OptimConfig(), rates, lambda path: (1.0, 0.0), {})
-
-    def loss(self, params, aux, batch_G, targets, keys_G, clock):
+    def loss(params, aux, batch_G, targets, keys_G, clock):
         def block(x, weights):
             return jnp.tanh(jnp.sin(x @ sharding.gather(weights)["kernel"])), None
 
-        if self.compute.remat != "none":
+        if compute.remat != "none":
             policies = {"matmuls": jax.checkpoint_policies.dots_saveable, "full": None}
-            block = jax.checkpoint(block, policy=policies[self.compute.remat])
-        x = self.feed.on_device(batch_G).reshape(-1, self.config.width).astype(self.compute.dtype)
+            block = jax.checkpoint(block, policy=policies[compute.remat])
+        x = feed.on_device(batch_G).reshape(-1, config.width).astype(compute.dtype)
         x, _ = jax.lax.scan(block, x, params["toy"]["net"]["blocks"])
-        return {"toy": jnp.square(x.astype(jnp.float32)).mean()}, {}
+        return Losses({"toy": jnp.square(x.astype(jnp.float32)).mean()}, {})
+
+    objective = Objective(init=init, loss=loss, optimizer=lambda unit, params: adamw(params, OptimConfig(), rates))
+    return Task(objective=objective, feed=feed, phase=feed.variant)
+
+
+def open_inputs(config, complete):
+    dataset = open_dataset(config.data) if complete or config.data.path else None
+    n_images = len(dataset) if dataset else None
+    return Inputs(
+        config=config, build=functools.partial(build, dataset), n_images=n_images, workers=config.data.workers
+    )
+
+
+ToyTask = TaskKind(Config=ToyConfig, open=open_inputs)
 
 
 def get_config():

@@ -25,8 +25,8 @@ def load(settings=None, config=TINY):
 
 
 def program(settings=None, config=TINY, inputs=True):
-    task_class, loaded = load(settings, config)
-    task = task_class(loaded, inputs=inputs)
+    kind, loaded = load(settings, config)
+    task = kind.open(loaded, inputs)
     return Program(task, task.config, Hardware(jax.devices()[:1], 1, None, is_gpu=False, has_bf16=True))
 
 

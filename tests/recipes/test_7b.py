@@ -11,8 +11,8 @@ pytestmark = pytest.mark.cuda
 
 @pytest.mark.parametrize(("name", "per_gpu"), [("vit7b", 16), ("vit7b_gram", 16), ("vit7b_high_res", 8)])
 def test_stage_fits_with_fp8_products(name, per_gpu):
-    task_class, config = load(config=name)
-    task, target = task_class(config, inputs=False), gpus.parse_target("h100:32x8")
+    kind, config = load(config=name)
+    task, target = kind.open(config, False), gpus.parse_target("h100:32x8")
     program = Program(task, task.config, gpus.described_hardware(target))
     assert (program.config.train.micro_batch_size, program.layout.micro_steps) == (per_gpu, 1)
     # The resolution set with the largest crops needs the most memory.

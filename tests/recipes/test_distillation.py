@@ -7,9 +7,11 @@ import pytest
 
 import jssl
 from jssl import weights
+from jssl.compute import Compute
 from jssl.data import PixelInfo
 from jssl.errors import UsageError
 from jssl.tasks.dino import distillation
+from jssl.tasks.dino.network import model_spec
 from tests.recipes.support import HEAD, PIXELS, distilling, load, program, write_teacher
 from tests.support import column, rows, saved_arrays, train
 
@@ -39,16 +41,18 @@ def headless(tmp_path_factory):
 
 @pytest.mark.parametrize(("settings", "size", "grid"), [({}, 16, 4), (CONVNEXT, 64, 2)])
 def test_the_teacher_sees_the_same_crop_on_the_students_grid(teacher, settings, size, grid):
-    frozen = program(distilling(teacher) | settings).task.frozen
+    config = load(distilling(teacher) | settings)[1]
+    source = distillation.open_teacher(config.distillation, 3, True)
+    frozen = distillation.fit_teacher(source, [model_spec(config, PixelInfo())], Compute())
     raw = np.random.default_rng(0).integers(0, 256, (1, 2, size, size, 3), np.uint8)
-    found = jax.jit(lambda x: frozen.see(PixelInfo().normalize(x)))(raw)
+    found = jax.jit(lambda x: frozen.adapt(PixelInfo().normalize(x)))(raw)
     expected = jax.jit(lambda x: jax.image.resize(PIXELS.normalize(x), (1, 2, 6 * grid, 6 * grid, 3), "cubic"))(raw)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_heads_are_trained_on_the_frozen_backbone_at_the_teachers_size(teacher, headless):
     assert distillation.head_training(load(distilling(teacher))[1]) is None
-    config = distillation.head_training(load(distilling(headless) | CONVNEXT | {"train.steps": 200})[1])
+    config = distillation.head_training(load(distilling(headless) | CONVNEXT | {"train.steps": 200})[1]).config
     assert (config.student.init, config.student.arch, config.optim.rules["backbone"].lr) == (headless, None, 0)
     assert (config.crops.global_crops_size, config.crops.local_crops_size) == ((12,), (6,))
     assert config.train.steps == 20 and not config.distillation.enabled

@@ -10,6 +10,7 @@ from jssl.errors import UsageError
 from jssl.run import resume
 from jssl.tasks.dino import recipe
 from jssl.tasks.dino.config import GramConfig
+from jssl.tasks.dino.task import DINO
 from jssl.trainer import checkpoint
 from jssl.trainer.program import flat_state
 from tests.recipes.support import program, write_teacher
@@ -83,7 +84,7 @@ def test_a_resumed_run_gains_a_gram_teacher_from_a_file(tmp_path):
     anchor = tmp_path / "checkpoints" / "4"
     made = program(OWN | {"gram.it_load_ema_teacher": None, "gram.ckpt": anchor, "train.steps": 12})
     origin = resume.open_origin(checkpoint.locate(tmp_path), made.config, tmp_path)
-    resume.check_changes(origin, made)
+    resume.check_changes(DINO, origin, made)
     state, path = flat_state(resume.restore(origin, made)), "backbone.blocks.attn.qkv.kernel"
     for name, source in ("teacher", tmp_path), ("gram_teacher", anchor):
         expected = saved_arrays(source)[f"aux.student.teacher.{path}"]

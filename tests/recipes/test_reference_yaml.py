@@ -60,7 +60,8 @@ def test_epochs_become_steps_that_follow_an_override(write, caplog):
         config = resolved(write(V2))
     assert (config.train.steps, config.schedules.lr.warmup_steps, config.schedules.lr.peak) == (4200, 2100, 1e-4)
     assert (config.optim.freeze_last_layer_steps, config.schedules.momentum.cosine_steps) == (700, 700)
-    load(None, write(V2))[1].check_one_kind_of_schedule()
+    with pytest.raises(UsageError, match=r"optim\.lr would have no effect"):
+        load({"optim.lr": 1e-3}, write(V2))
     for text in "the reference ignores them: train.saveckp_freq.", "them: train.compile.", "replaces them: optim.lr.":
         assert text in caplog.text
     short = resolved(write(V2), {"train.steps": 3}).schedules.lr

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jssl
-from jssl import stopping, tasks, weights
+from jssl import stopping, weights
 from jssl.config import durations, loading
 from jssl.errors import Preempted, UsageError
 from jssl.run import stages
@@ -59,7 +59,7 @@ def test_a_start_for_the_run_leaves_the_links_between_stages():
 
 
 def test_a_stage_that_runs_alone_keeps_the_anchor_for_the_next():
-    _, config = tasks.load_config("vit7b_stages", {"stage_order": "pretrain"})
+    config = stages.load_one("vit7b_stages", {"stage_order": "pretrain"}).config
     assert durations.resolve(config, config.train.steps).checkpointing.keep_steps == (200_000,)
 
 
@@ -76,7 +76,7 @@ def test_a_stage_that_runs_alone_keeps_the_anchor_for_the_next():
 )
 def test_bad_stages_are_refused(name, overrides, message):
     with pytest.raises(UsageError, match=message):
-        tasks.load_config(name, overrides)
+        stages.load_one(name, overrides)
 
 
 @pytest.fixture(scope="module")

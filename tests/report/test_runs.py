@@ -96,7 +96,7 @@ def test_each_student_is_inspected_under_its_name_even_a_convnext_on_bands_with_
     settings |= {f"multidistillation.students.{name}.student.convnext_depths": (1, 1, 1, 1) for name in "ab"}
     made = recipes.program(settings | recipes.distilling(recipes.write_teacher(tmp_path / "teacher")))
     run = Evaluation(made.make_state(), made.layout.mesh, 1, lambda: None, tmp_path)
-    scores = made.task.inspectors()["b/health"](run)
+    scores = made.task.inspectors["b/health"](run)
     assert scores.keys() == {"b/effective_rank", "b/cls_patch_similarity"} and 1 < scores["b/effective_rank"] <= 5
     assert all(
         np.asarray(Image.open(tmp_path / "pictures" / name / "0.png")).std() > 10

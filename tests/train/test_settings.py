@@ -10,7 +10,7 @@ from jssl import cli, schedules, tasks
 from jssl.config import loading
 from jssl.config.run import AtMost, TrainConfig
 from jssl.errors import UsageError
-from jssl.optim import OptimConfig, Optimizer, Rates, Rule
+from jssl.optim import OptimConfig, Rates, Rule, adamw
 from jssl.schedules import ScheduleConfig
 from jssl.trainer import cluster, layout
 from jssl.trainer.diagnostics import short_count
@@ -130,7 +130,7 @@ def test_rules_set_rates_decay_and_freezing_by_path():
         "c": Rule(lr=0.0),
     }
     rates = Rates(schedules.constant(2), schedules.constant(0.25), peak_lr=1, lr_scale=2, total_steps=8)
-    optimizer = Optimizer(params, OptimConfig(rules=rules), rates, lambda path: (1, 1), {})
+    optimizer = adamw(params, OptimConfig(rules=rules), rates)
     trainable, frozen = optimizer.split(params)
     updates, state = optimizer.tx.update(trainable, optimizer.tx.init(trainable), trainable, step=2)
     assert list(frozen) == ["c"] and "c" not in state["adam"].mu

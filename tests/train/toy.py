@@ -13,8 +13,8 @@ from jssl.config.loading import to_config_dict
 from jssl.config.run import RunConfig
 from jssl.config.schema import section, settings
 from jssl.errors import require
-from jssl.optim import OptimConfig, Optimizer, Rates
-from jssl.task import Task
+from jssl.optim import OptimConfig, Rates, adamw, moving_average
+from jssl.task import Hooks, Inputs, Losses, Objective, Task, TaskKind, Weights
 
 WIDTH, DEPTH = 4, 2
 
@@ -51,48 +51,48 @@ class Feed:
         return {"x": x * factor, "step": step}
 
 
-class Toy(Task):
-    Config = ToyConfig
+def init(key):
+    stem, *blocks = jax.random.normal(key, (1 + DEPTH, WIDTH, WIDTH)) / 4
+    params = {"stem": {"kernel": stem}, "body": {"blocks": {"kernel": jnp.stack(blocks)}, "idle": jnp.ones(WIDTH)}}
+    return {"model": params}, {"average": params}
 
-    def __init__(self, config, *, inputs=True):
-        self.config, self.n_images, self.data_fingerprint = config, 100, str(config.data_seed)
-        self.workers = config.workers
 
-    def setup(self, config, compute, n_devices):
-        self.config, self.dtype, self.feed = config, compute.dtype, Feed(config)
+def after_update(params, aux, update, clock):
+    return moving_average(aux, {"average": params["model"]}, 0.5, update.applied["model"])
 
-    def init(self, key):
-        stem, *blocks = jax.random.normal(key, (1 + DEPTH, WIDTH, WIDTH)) / 4
-        params = {"stem": {"kernel": stem}, "body": {"blocks": {"kernel": jnp.stack(blocks)}, "idle": jnp.ones(WIDTH)}}
-        return {"model": params}, {"average": params}
 
-    def initial_weights(self, shapes):
-        return {"params.model.stem.kernel": np.load(self.config.init)} if self.config.init else {}
+def build(config, compute, n_devices):
+    rates = Rates(schedules.constant(0.05), schedules.constant(0.1), 0.05, 1.0, config.train.steps)
 
-    def optimizer(self, unit, params):
-        rates = Rates(schedules.constant(0.05), schedules.constant(0.1), 0.05, 1.0, self.config.train.steps)
-        return Optimizer(params, self.config.optim, rates, lambda path: (1.0, 1.0), {})
-
-    def loss(self, params, aux, batch_G, targets, keys_G, clock):
-        x = batch_G["x"].astype(self.dtype)
+    def loss(params, aux, batch_G, targets, keys_G, clock):
+        x = batch_G["x"].astype(compute.dtype)
         y = x @ params["model"]["stem"]["kernel"]
-        for kernel in sharding.whole(params["model"]["body"]["blocks"])["kernel"]:
+        for kernel in sharding.gather(params["model"]["body"]["blocks"])["kernel"]:
             y += y @ kernel
-        return {"model": jnp.square((y - x).astype(jnp.float32)).mean()}, {}
+        return Losses({"model": jnp.square((y - x).astype(jnp.float32)).mean()}, {})
 
-    def after_update(self, params, aux, applied, clock):
-        rate = jnp.where(applied["model"], 0.5, 0)
-        return jax.tree.map(lambda old, new: old + rate * (new - old), aux, {"average": params["model"]})
+    def score(run):
+        run.keep_going()
+        return {"top1": config.scores[int(run.state.step)]}
 
-    def check_group(self, group):
-        require(group["step"] != self.config.bad_data_step, "Too many bad images.")
+    def optimizer(unit, params):
+        return adamw(params, config.optim, rates)
 
-    def evaluators(self):
-        def score(run):
-            run.keep_going()
-            return {"top1": self.config.scores[int(run.state.step)]}
+    return Task(
+        objective=Objective(init=init, optimizer=optimizer, loss=loss, after_update=after_update),
+        feed=Feed(config),
+        phase=lambda step: 0,
+        weights=Weights(initial=lambda _: {"params.model.stem.kernel": np.load(config.init)} if config.init else {}),
+        evaluators={"toy": score} if config.scores else {},
+        hooks=Hooks(check_group=lambda group: require(group["step"] != config.bad_data_step, "Too many bad images.")),
+    )
 
-        return {"toy": score} if self.config.scores else {}
+
+def open_inputs(config, complete):
+    return Inputs(config=config, build=build, n_images=100, fingerprint=str(config.data_seed), workers=config.workers)
+
+
+Toy = TaskKind(Config=ToyConfig, open=open_inputs)
 
 
 def get_config():

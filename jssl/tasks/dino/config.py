@@ -2,48 +2,40 @@
 
 import dataclasses
 import re
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from jssl import trees
 from jssl.config import schema
 from jssl.config.durations import Duration
-from jssl.config.run import EvaluationConfig, RunConfig, require_positive
+from jssl.config.intent import Overruled
+from jssl.config.run import require_positive
 from jssl.config.schema import section, settings
-from jssl.data import CropsConfig, DataConfig, MaskConfig
+from jssl.data import MaskConfig
 from jssl.errors import UsageError, require
-from jssl.models.config import BackboneConfig, HeadConfig
-from jssl.optim import OptimConfig
+from jssl.models.config import HeadConfig
 from jssl.schedules import ScheduleConfig
+from jssl.tasks.encoder.config import CosineOptimConfig, EncoderConfig
+from jssl.user_code import UserCode
 
 STUDENT = "student"  # The name of a run's only student.
+FROZEN = "frozen_teacher"
+# Names in the state and in the log that a term of the user's cannot have.
+_TAKEN = "backbone", "dino", "dino_head", "ibot", "ibot_head", "koleo", "gram", "gram_teacher", "teacher", "total"
 # What the students of a multi-distillation may each set for themselves. They share the rest.
 OWN_KEYS = "student", "dino", "ibot.head_*", "ibot.loss_weight", "gram.ckpt", "optim", "teacher", "schedules"
 
 
 @settings
-class StudentConfig(BackboneConfig):
-    init: str | None = None  # Initial weights: anything that `jssl.load` takes.
-    init_include: tuple[str, ...] = ()  # Patterns such as `backbone.blocks`. Empty: all that the weights hold.
-    init_exclude: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            self.init or not (self.arch is None or self.init_include or self.init_exclude),
-            "student.init is not set. Name the initial weights with --config.student.init=SOURCE.",
-        )
-
-
-@settings
 class DinoLossConfig(HeadConfig):
-    loss_weight: float = 1.0
+    loss_weight: float = 1.0  # Multiplies the DINO term.
     global_ignore_diagonal: bool = True  # A global view is not compared with the teacher's copy of itself.
-    reweight_dino_local_loss: bool = False
+    reweight_dino_local_loss: bool = False  # Multiplies the local crops' part by `local_loss_weight_schedule`.
     local_loss_weight_schedule: ScheduleConfig = section(ScheduleConfig, start=0.5, peak=0.5, end=0.5)
-    koleo_loss_weight: float = 0.1
-    koleo_loss_distributed: bool = False  # Neighbours come from a set of several groups...
-    koleo_distributed_loss_group_size: int | None = None  # ...of this many images. None: the whole batch.
-    koleo_topk: int = 1
+    koleo_loss_weight: float = 0.1  # Multiplies the KoLeo term of each global view.
+    koleo_loss_distributed: bool = False  # KoLeo's neighbours come from a set of several groups, and not from one.
+    koleo_distributed_loss_group_size: int | None = None  # The images in such a set. None: the whole batch.
+    koleo_topk: int = 1  # The number of neighbours that each image is pushed away from.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +48,7 @@ class DinoLossConfig(HeadConfig):
 
 @settings
 class IbotConfig(HeadConfig, MaskConfig):
-    loss_weight: float = 1.0
+    loss_weight: float = 1.0  # Multiplies the iBOT term.
 
     def __post_init__(self) -> None:
         HeadConfig.__post_init__(self)
@@ -65,26 +57,25 @@ class IbotConfig(HeadConfig, MaskConfig):
 
 @settings
 class GramConfig:
-    use_loss: bool = False
-    loss_weight: float = 1.0
+    use_loss: bool = False  # Adds the Gram term.
+    loss_weight: float = 1.0  # Multiplies it.
     loss_weight_schedule: ScheduleConfig | None = None  # Replaces `loss_weight`.
-    # The Gram teacher is the EMA teacher itself, or the backbone of these weights, or a copy of the EMA at this step.
-    ema_teacher: bool = False
-    ckpt: str | None = None
-    it_load_ema_teacher: Duration | None = None
-    # Later copies of the EMA: whenever `update_frequency` divides the step count, from `it_first_update` on.
-    rep_update: bool = True
-    update_frequency: Duration = 50_000
-    it_first_update: Duration = 0
-    max_updates: int | None = None
+    ema_teacher: bool = False  # The Gram teacher is the moving average itself, and takes no pass of its own.
+    ckpt: str | None = None  # The Gram teacher starts as the backbone of these weights.
+    it_load_ema_teacher: Duration | None = None  # The Gram teacher becomes a copy of the moving average at this step.
+    rep_update: bool = True  # It is copied again whenever `update_frequency` divides the step count.
+    update_frequency: Duration = 50_000  # The steps between those copies.
+    it_first_update: Duration = 0  # None of those copies comes before this step.
+    max_updates: int | None = None  # The most such copies. None: no limit.
 
-    normalized: bool = True
+    normalized: bool = True  # Patches are brought to unit length, so that similarities are cosines.
     img_level: bool = False  # Compares patches within each crop, and not across a group's crops.
-    tokens_used: Literal["all", "masked", "unmasked"] = "all"
-    remove_neg: bool = False
-    remove_only_teacher_neg: bool = False
+    tokens_used: Literal["all", "masked", "unmasked"] = "all"  # The patches that are compared.
+    remove_neg: bool = False  # Negative similarities count as 0, for both student and teacher.
+    remove_only_teacher_neg: bool = False  # Only the teacher's negative similarities count as 0.
+    # How the Gram teacher's grid of patches is resized to the student's.
     global_teacher_resize_method: Literal["bicubic", "bilinear"] = "bicubic"
-    global_teacher_resize_antialias: bool = False
+    global_teacher_resize_antialias: bool = False  # Whether that resize filters first.
     compute_stats: bool = False  # Also logs the loss on masked and on unmasked patches.
 
     def __post_init__(self) -> None:
@@ -114,13 +105,13 @@ class GramConfig:
 class DistillationConfig:
     """A frozen teacher gives the targets, in place of the student's moving average."""
 
-    enabled: bool = False
-    checkpoint_path: str | None = None  # Anything that `jssl.load` takes, or "ignore" for random weights.
+    enabled: bool = False  # A frozen teacher gives the targets, in place of the student's moving average.
+    checkpoint_path: str | None = None  # The teacher: a source of `jssl.load`, or "ignore" for random weights.
     full_cfg_path: str | None = None  # The teacher's config, which stands in for weights that are not given.
-    # For a teacher without heads: a run that has trained some on it. None: they are trained first...
+    # For a teacher without heads: a run that has trained some on it. None: they are trained first.
     heads_path: str | None = None
-    head_steps: Duration = "10%"  # ...for this long...
-    head_lr: float = 1e-3  # ...at this peak rate, before `optim.scaling_rule`.
+    head_steps: Duration = "10%"  # How long those heads are trained.
+    head_lr: float = 1e-3  # Their peak rate, before `optim.scaling_rule`.
 
     def __post_init__(self) -> None:
         require_positive(self, "distillation", "head_lr")
@@ -138,7 +129,7 @@ class MultiDistillationConfig:
     def __post_init__(self) -> None:
         for name, own in self.students.items():
             require(
-                re.fullmatch(r"\w[\w-]*", str(name), re.ASCII) and name not in ("best", "frozen_teacher", trees.STACK),
+                re.fullmatch(r"\w[\w-]*", str(name), re.ASCII) and name not in ("best", FROZEN, trees.STACK),
                 f"multidistillation.students has one named {name!r}. Use letters, digits, _ and -, but not best, "
                 f"frozen_teacher or {trees.STACK}.",
             )
@@ -151,35 +142,20 @@ class MultiDistillationConfig:
 
 
 @settings
-class DinoOptimConfig(OptimConfig):
-    # The v1 schedules. Rates are before `scaling_rule`, which leaves `min_lr` alone.
-    lr: float = 1e-3
-    min_lr: float = 1e-6
-    warmup_steps: Duration = "10%"
-    weight_decay: float = 0.04
-    weight_decay_end: float = 0.4
-    schedule_trunc_extra: float = 0.0
-
-    freeze_last_layer_steps: Duration = "1%"
-    layerwise_decay: float = 0.9
-    patch_embed_lr_mult: float = 0.2
-    dino_head_wd_multiplier: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for key in ("lr", "min_lr", "weight_decay", "weight_decay_end", "schedule_trunc_extra", "layerwise_decay"):
-            require(getattr(self, key) >= 0, f"optim.{key} is {getattr(self, key)}, but must not be negative.")
+class DinoOptimConfig(CosineOptimConfig):
+    freeze_last_layer_steps: Duration = "1%"  # The prototypes' rate is 0 for this long.
+    dino_head_wd_multiplier: float = 1.0  # Multiplies the weight decay of the DINO head.
 
 
 @settings
 class TeacherConfig:
     """The teacher's v1 schedules."""
 
-    momentum_teacher: float = 0.992
-    final_momentum_teacher: float = 1.0
-    warmup_teacher_temp: float = 0.04
-    teacher_temp: float = 0.07
-    warmup_teacher_temp_steps: Duration = "30%"
+    momentum_teacher: float = 0.992  # The share of itself that the moving average keeps, at the first step.
+    final_momentum_teacher: float = 1.0  # That share at the last step, which a cosine leads to.
+    warmup_teacher_temp: float = 0.04  # The teacher's temperature at the first step.
+    teacher_temp: float = 0.07  # Its temperature after the warm-up.
+    warmup_teacher_temp_steps: Duration = "30%"  # The length of that warm-up.
 
     def __post_init__(self) -> None:
         require_positive(self, "teacher", "warmup_teacher_temp", "teacher_temp")
@@ -191,32 +167,25 @@ class TeacherConfig:
 class SchedulesConfig:
     """The v2 schedules, which replace the v1 keys of `optim` and `teacher`."""
 
-    lr: ScheduleConfig
-    weight_decay: ScheduleConfig
-    momentum: ScheduleConfig
-    teacher_temp: ScheduleConfig
+    lr: ScheduleConfig  # The learning rate. `optim.scaling_rule` applies to its peak and its end.
+    weight_decay: ScheduleConfig  # The weight decay.
+    momentum: ScheduleConfig  # The share of itself that the moving average keeps.
+    teacher_temp: ScheduleConfig  # The teacher's temperature.
 
 
 @settings
-class KnnEvaluationConfig(EvaluationConfig):
-    crop_size: int | None = None  # None: the size of the global crops.
-    resize_size: int | None = None  # The short side before the centre crop, and at least the crop. None: 8/7 of it.
+class LossTermConfig:
+    function: str  # FILE.py:NAME of a function that takes a `jssl.Backbone` and returns a `jssl.LossTerm`.
+    weight: float | ScheduleConfig = 1.0  # Multiplies the term: a constant, or a schedule.
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The function's keyword arguments.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "evaluation", "crop_size", "resize_size")
-        require(
-            not (self.crop_size and self.resize_size) or self.crop_size <= self.resize_size,
-            f"evaluation.resize_size is {self.resize_size}. Raise it to evaluation.crop_size ({self.crop_size}).",
-        )
+    def code(self, name: str) -> UserCode:
+        return UserCode(self.function, f"losses.{name}.function")
 
 
 @settings
-class DinoConfig(RunConfig):
+class DinoConfig(EncoderConfig):
     task: str = "dino"
-    data: DataConfig = section(DataConfig)
-    crops: CropsConfig = section(CropsConfig)
-    student: StudentConfig = section(StudentConfig)
     teacher: TeacherConfig = section(TeacherConfig)
     dino: DinoLossConfig = section(DinoLossConfig)
     ibot: IbotConfig = section(IbotConfig)
@@ -224,10 +193,16 @@ class DinoConfig(RunConfig):
     distillation: DistillationConfig = section(DistillationConfig)
     multidistillation: MultiDistillationConfig = section(MultiDistillationConfig)
     optim: DinoOptimConfig = section(DinoOptimConfig)
-    schedules: SchedulesConfig | None = None
-    evaluation: KnnEvaluationConfig = section(KnnEvaluationConfig)
+    schedules: SchedulesConfig | None = None  # The reference's v2 schedules. None: those of `optim` and `teacher`.
+    losses: dict[str, LossTermConfig] = dataclasses.field(default_factory=dict)  # Your own terms of the loss, by name.
 
     def __post_init__(self) -> None:
+        for name in self.losses:
+            require(
+                str(name).isidentifier() and name not in (*_TAKEN, trees.STACK, "kernel"),
+                f"losses has a term named {name!r}. Use letters, digits and _, but none of {', '.join(_TAKEN)}, "
+                f"{trees.STACK} and kernel.",
+            )
         require(self.crops.local_crops_number > 0, "crops.local_crops_number must be 1 or more.")
         require(
             not self.gram.use_loss or self.gram.ema_teacher == (self.crops.gram_teacher_crops_size is None),
@@ -245,29 +220,27 @@ class DinoConfig(RunConfig):
         shared, configs = schema.to_plain(self) | {"multidistillation": {}}, {}
         for name, own in sorted(self.multidistillation.students.items()):
             try:
-                configs[name] = schema.build(DinoConfig, merged(shared, own))
+                configs[name] = schema.build(DinoConfig, trees.merged(shared, own))
             except UsageError as error:
                 raise UsageError(f"multidistillation.students.{name}: {error}") from error
         return configs
 
-    def check_one_kind_of_schedule(self) -> None:
-        """Before durations are resolved: a v1 key that was changed beside v2 schedules would silently do nothing."""
-        v1_keys = "lr", "min_lr", "warmup_steps", "weight_decay", "weight_decay_end", "schedule_trunc_extra"
-        changed = [f"optim.{key}" for key in v1_keys if getattr(self.optim, key) != getattr(DinoOptimConfig(), key)]
-        changed += [
-            f"teacher.{key}"
-            for key, value in dataclasses.asdict(self.teacher).items()
-            if value != getattr(TeacherConfig(), key)
-        ]
-        require(
-            self.schedules is None or not changed,
-            f"{', '.join(changed)} would have no effect, because this config has `schedules`. Change those instead, "
-            "as in --config.schedules.lr.peak=1e-4.",
-        )
-
-
-def merged(base: Any, changes: Any) -> Any:
-    """Nested sections, with those keys replaced that `changes` has."""
-    if not (isinstance(base, dict) and isinstance(changes, dict)):
-        return changes
-    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+    def overruled(self) -> Iterator[Overruled]:
+        v1_keys = "teacher", "optim.lr", "optim.min_lr", "optim.warmup_steps", "optim.weight_decay*", "optim.schedule_*"
+        for name, own in self.students().items():
+            if own.schedules:
+                keys = *v1_keys, *(f"multidistillation.students.{name}.{key}" for key in v1_keys)
+                advice = "this config has `schedules`. Change those instead, as in --config.schedules.lr.peak=1e-4."
+                yield Overruled(keys, "schedules", advice, is_refused=True)
+        switches = {
+            "gram.use_loss": ("gram", "crops.gram_teacher_*"),
+            "gram.rep_update": ("gram.update_frequency", "gram.it_first_update", "gram.max_updates"),
+            "dino.reweight_dino_local_loss": ("dino.local_loss_weight_schedule",),
+            "distillation.enabled": ("distillation",),
+        }
+        for switch, keys in switches.items():
+            if not schema.get(self, switch):
+                yield Overruled(keys, switch, f"{switch} is False. Set that to True.")
+        if self.gram.loss_weight_schedule:
+            schedule = "gram.loss_weight_schedule"
+            yield Overruled(("gram.loss_weight",), schedule, f"{schedule} replaces it. Change that, or set it to None.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,67 +14,77 @@ from jssl.data import CropsConfig, PixelInfo
 from jssl.errors import require
 from jssl.models.resize import resize_grid
 from jssl.optim import Rule
-from jssl.tasks.dino import initial, reference_yaml
-from jssl.tasks.dino.config import DinoConfig, DinoOptimConfig, DistillationConfig, StudentConfig, TeacherConfig
-from jssl.tasks.dino.network import Network
+from jssl.task import Prerequisite
+from jssl.tasks.dino import reference_yaml
+from jssl.tasks.dino.config import DinoConfig, DinoOptimConfig, DistillationConfig, TeacherConfig
+from jssl.tasks.dino.network import Network, model_spec
+from jssl.tasks.encoder import initial
+from jssl.tasks.encoder.config import StudentConfig
 from jssl.weights import ModelSpec, Weights
+from jssl.weights.model import HEADS
 
 RANDOM = "ignore"  # The reference's word for a teacher without weights.
-HEADS = "dino_head", "ibot_head"
 # What a weights file of the reference does not record.
 _UNRECORDED = "norm_layer", "pos_embed_rope_normalize_coords", "pos_embed_rope_dtype", "fp8_enabled", "fp8_filter"
 
 
-class FrozenTeacher:
-    def __init__(self, config: DistillationConfig, channels: int, inputs: bool) -> None:
-        """Without `inputs`, `full_cfg_path` is enough, and missing heads are given the student's sizes."""
-        source, self.weights = config.checkpoint_path, None
-        if source and source != RANDOM:
-            self.weights = weights.widen(_open(config, inputs), channels)
-            self.spec = self.weights.spec
-        else:
-            require(
-                config.full_cfg_path and (source or not inputs),
-                "Distillation has no teacher. Name its weights with --config.distillation.checkpoint_path=SOURCE. "
-                "To plan without them, or for a random teacher, name its config with distillation.full_cfg_path.",
-            )
-            self.spec = schema.replace(_describe(str(config.full_cfg_path)), {"backbone.in_chans": channels})
+class Source(NamedTuple):
+    spec: ModelSpec
+    weights: Weights | None  # None: random ones, or none for a plan.
 
-    def setup(self, students: Sequence[ModelSpec], compute: Compute) -> None:
-        first = students[0]
-        self._seen_as, self._stride = first.pixels, first.backbone.stride
-        strides = sorted({student.backbone.stride for student in students})
-        require(
-            len(strides) == 1,
-            f"The students have patches of {' and '.join(map(str, strides))} pixels (a ConvNeXt's are 32), but the "
-            "teacher runs once, on one grid. Distil each size in a run of its own.",
-        )
-        heads = {name: getattr(self.spec, name) or getattr(first, name) for name in HEADS}
-        for name, head in heads.items():
-            wanted, key = head.head_n_prototypes, f"{name.removesuffix('_head')}.head_n_prototypes"
-            require(
-                all(getattr(student, name).head_n_prototypes == wanted for student in students),
-                f"The teacher's {name} has {wanted} prototypes, and a student needs as many. "
-                f"Pass --config.{key}={wanted}.",
-            )
-        pixels = initial.choose_pixels(first.pixels, self.weights, CropsConfig())
-        self.network = Network(dataclasses.replace(self.spec, pixels=pixels, **heads), compute)
 
-    def see(self, crops_HWC: jax.Array) -> jax.Array:
+class FrozenTeacher(NamedTuple):
+    network: Network
+    student: ModelSpec  # Whose crops it is given.
+
+    def adapt(self, crops_HWC: jax.Array) -> jax.Array:
         """The students' crops, with the teacher's normalisation and at the size that gives it the students' grid."""
-        spec, theirs = self.network.spec, self._seen_as
+        spec, theirs = self.network.spec, self.student.pixels
         if spec.pixels != theirs:
             mean, std = (np.array(x, np.float32, ndmin=crops_HWC.ndim) for x in (theirs.mean, theirs.std))
             crops_HWC = spec.pixels.standardize(crops_HWC * std + mean)
-        side = crops_HWC.shape[-2] // self._stride * spec.backbone.stride
+        side = crops_HWC.shape[-2] // self.student.backbone.stride * spec.backbone.stride
         return resize_grid(crops_HWC, (side, side), "bicubic", antialias=True)
+
+
+def open_teacher(config: DistillationConfig, channels: int, complete: bool) -> Source:
+    """Unless it is to be `complete`, `full_cfg_path` is enough, and it may lack heads."""
+    source = config.checkpoint_path
+    if source and source != RANDOM:
+        found = weights.widen(_open(config, complete), channels)
+        return Source(found.spec, found)
+    require(
+        config.full_cfg_path and (source or not complete),
+        "Distillation has no teacher. Name its weights with --config.distillation.checkpoint_path=SOURCE. "
+        "To plan without them, or for a random teacher, name its config with distillation.full_cfg_path.",
+    )
+    return Source(schema.replace(_describe(str(config.full_cfg_path)), {"backbone.in_chans": channels}), None)
+
+
+def fit_teacher(source: Source, students: Sequence[ModelSpec], compute: Compute) -> FrozenTeacher:
+    """Missing heads are given the first student's sizes."""
+    first, strides = students[0], sorted({student.backbone.stride for student in students})
+    require(
+        len(strides) == 1,
+        f"The students have patches of {' and '.join(map(str, strides))} pixels (a ConvNeXt's are 32), but the "
+        "teacher runs once, on one grid. Distil each size in a run of its own.",
+    )
+    heads = {name: getattr(source.spec, name) or getattr(first, name) for name in HEADS}
+    for name, head in heads.items():
+        wanted, key = head.head_n_prototypes, f"{name.removesuffix('_head')}.head_n_prototypes"
+        require(
+            all(getattr(student, name).head_n_prototypes == wanted for student in students),
+            f"The teacher's {name} has {wanted} prototypes, and a student needs as many. Pass --config.{key}={wanted}.",
+        )
+    pixels = initial.choose_pixels(first.pixels, source.weights, CropsConfig())
+    return FrozenTeacher(Network(dataclasses.replace(source.spec, pixels=pixels, **heads), compute), first)
 
 
 def _has_heads(spec: ModelSpec) -> bool:
     return bool(spec.dino_head and spec.ibot_head)
 
 
-def _open(config: DistillationConfig, inputs: bool) -> Weights:
+def _open(config: DistillationConfig, complete: bool) -> Weights:
     teacher = initial.open_source("distillation.checkpoint_path", str(config.checkpoint_path))
     if config.full_cfg_path and reference_yaml.is_yaml(config.full_cfg_path) and teacher.spec.backbone.uses_rope:
         told = _describe(config.full_cfg_path).backbone
@@ -82,7 +92,7 @@ def _open(config: DistillationConfig, inputs: bool) -> Weights:
         spec = schema.replace(teacher.spec, {f"backbone.{key}": getattr(told, key) for key in _UNRECORDED})
         weights.model.check_tensors(teacher.tensors, weights.model.shapes(spec), f"the teacher ({remedy})")
         teacher = Weights(spec, teacher.tensors)
-    if config.heads_path and inputs:
+    if config.heads_path and complete:
         donor = initial.open_source("distillation.heads_path", config.heads_path)
         require(
             _has_heads(donor.spec) and donor.spec.backbone.width == teacher.spec.backbone.width,
@@ -93,7 +103,7 @@ def _open(config: DistillationConfig, inputs: bool) -> Weights:
         heads = {path: x for path, x in donor.tensors.items() if trees.matches(path, HEADS)}
         teacher = Weights(dataclasses.replace(donor.spec, backbone=teacher.spec.backbone), backbone | heads)
     require(
-        _has_heads(teacher.spec) or not inputs,
+        _has_heads(teacher.spec) or not complete,
         f"{config.checkpoint_path} has no DINO and iBOT heads. Name a run that trained some: distillation.heads_path.",
     )
     return teacher
@@ -106,10 +116,10 @@ def _describe(path: str) -> ModelSpec:
         f"distillation.full_cfg_path is {path}, which sets no student.arch. Give the config that trained the teacher.",
     )
     assert isinstance(config, DinoConfig)
-    return initial.model_spec(config, PixelInfo())
+    return model_spec(config, PixelInfo())
 
 
-def head_training(config: DinoConfig) -> DinoConfig | None:
+def head_training(config: DinoConfig) -> Prerequisite | None:
     """If the teacher has no heads: an ordinary run on its frozen backbone, with the grids and heads of the students."""
     settings, source = config.distillation, config.distillation.checkpoint_path
     if not source or source == RANDOM or settings.heads_path or links.parse(source):
@@ -139,6 +149,7 @@ def head_training(config: DinoConfig) -> DinoConfig | None:
             teacher_temp=temperature,
         ),
         "schedules": None,
+        "losses": {},
         "distillation": DistillationConfig(),
         "gram.use_loss": False,
         "dino.reweight_dino_local_loss": False,
@@ -155,4 +166,4 @@ def head_training(config: DinoConfig) -> DinoConfig | None:
         "checkpointing.resume_from": None,
         "checkpointing.best": (),
     }
-    return schema.replace(config, changes)
+    return Prerequisite("teacher_heads", schema.replace(config, changes), "distillation.heads_path")

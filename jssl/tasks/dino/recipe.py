@@ -1,31 +1,31 @@
 """What changes over a run, and over the parameters. Steps count from `train.first_step`."""
 
-import re
+import logging
 from typing import Any
 
-from jssl import schedules
+from jssl import optim, schedules
+from jssl.config.run import AtMost
+from jssl.errors import require
 from jssl.optim import Optimizer, Rates, Rule
 from jssl.schedules import Schedule
 from jssl.tasks.dino.config import DinoConfig, GramConfig
+from jssl.tasks.encoder import rates
 from jssl.trees import Tree
+
+logger = logging.getLogger(__name__)
 
 
 def make_schedules(config: DinoConfig) -> dict[str, Schedule]:
-    """By the names that they have in the log."""
-    optim, teacher, total = config.optim, config.teacher, config.train.steps
-    scale, extra = optim.lr_scale(config.train.batch_size), optim.schedule_trunc_extra
+    """Those of the teacher and of the terms, by the names that they have in the log."""
+    teacher, total, extra = config.teacher, config.train.steps, config.optim.schedule_trunc_extra
     if v2 := config.schedules:
         made = {
-            "lr": v2.lr.build(total, "schedules.lr", scale),
-            "wd": v2.weight_decay.build(total, "schedules.weight_decay"),
             "mom": v2.momentum.build(total, "schedules.momentum"),
             "teacher_temp": v2.teacher_temp.build(total, "schedules.teacher_temp"),
         }
     else:
         temperatures = teacher.warmup_teacher_temp, teacher.teacher_temp, teacher.teacher_temp
         made = {
-            "lr": schedules.v1(0, scale * optim.lr, optim.min_lr, int(optim.warmup_steps), total, extra),
-            "wd": schedules.v1(0, optim.weight_decay, optim.weight_decay_end, 0, total, extra),
             "mom": schedules.v1(0, teacher.momentum_teacher, teacher.final_momentum_teacher, 0, total, extra),
             "teacher_temp": schedules.v1(*temperatures, int(teacher.warmup_teacher_temp_steps), total),
         }
@@ -42,24 +42,36 @@ def make_schedules(config: DinoConfig) -> dict[str, Schedule]:
     return made
 
 
-def multipliers(config: DinoConfig, path: str) -> tuple[float, float]:
-    """The lr and weight decay multipliers of a parameter such as `backbone.blocks.3.attn.qkv.kernel`."""
-    optim, (submodel, first, *_), name = config.optim, path.split("."), path.rpartition(".")[2]
-    # As in the reference, tokens decay, and so do the scales of a ConvNeXt's downsampling norms.
-    decay = float(name not in ("bias", "gamma", "scale") or (name == "scale" and first == "downsample_layers"))
-    if submodel != "backbone" or config.student.is_convnext or first.endswith("norm"):
-        return 1.0, decay * (optim.dino_head_wd_multiplier if submodel == "dino_head" else 1)
-    block = re.match(r"backbone\.blocks\.(\d+)\.", path)
-    lr = optim.layerwise_decay ** (config.student.n_blocks - (int(block[1]) if block else -1))
-    return lr * (optim.patch_embed_lr_mult if first == "patch_embed" else 1), decay
-
-
 def make_optimizer(config: DinoConfig, params: Tree) -> Optimizer:
-    made, optim = make_schedules(config), config.optim
-    peak = max(config.schedules.lr.peak, config.schedules.lr.end) if config.schedules else optim.lr
-    rates = Rates(made["lr"], made["wd"], peak, optim.lr_scale(config.train.batch_size), config.train.steps)
-    last_layer = Rule(pattern=("*_head.last_layer",), freeze_steps=optim.freeze_last_layer_steps)
-    return Optimizer(params, optim, rates, lambda path: multipliers(config, path), {"last_layer": last_layer})
+    def multipliers(path: str) -> tuple[float, float]:
+        lr, decay = rates.multipliers(config, path)
+        return lr, decay * (config.optim.dino_head_wd_multiplier if path.startswith("dino_head.") else 1)
+
+    own = rates.cosine_rates(config)
+    if v2 := config.schedules:
+        lr = v2.lr.build(own.total_steps, "schedules.lr", own.lr_scale)
+        decay = v2.weight_decay.build(own.total_steps, "schedules.weight_decay")
+        own = Rates(lr, decay, max(v2.lr.peak, v2.lr.end), own.lr_scale, own.total_steps)
+    last_layer = Rule(pattern=("*_head.last_layer",), freeze_steps=config.optim.freeze_last_layer_steps)
+    return optim.adamw(params, config.optim, own, multipliers, {"last_layer": last_layer})
+
+
+def koleo_set_size(config: DinoConfig, n_devices: int) -> int:
+    """The number of images among which KoLeo finds neighbours."""
+    group, at_once = config.train.group_size, config.train.micro_batch_size * n_devices
+    if not config.dino.koleo_loss_distributed:
+        return group
+    size = config.dino.koleo_distributed_loss_group_size or config.train.batch_size
+    if isinstance(size, AtMost) and (size % group or at_once % size):
+        size = max(n for n in range(group, max(size, group) + 1, group) if at_once % n == 0)
+        logger.info("KoLeo's sets hold %d images, to fit the groups and the micro-step.", size)
+    require(
+        size % group == 0 and at_once % size == 0 and size > config.dino.koleo_topk,
+        f"KoLeo's sets of {size} images must hold whole groups ({group}) and more than dino.koleo_topk images, "
+        f"and must divide the {at_once} images of a micro-step, since gradients pass between neighbours. "
+        "Change dino.koleo_distributed_loss_group_size, train.group_size or train.micro_batch_size.",
+    )
+    return size
 
 
 def gram_start(gram: GramConfig) -> int | None:

@@ -3,6 +3,7 @@
 The DINO task's defaults are the reference's, so most keys are copied. Keys that only jssl has may appear too.
 """
 
+import itertools
 import logging
 import re
 from pathlib import Path
@@ -11,11 +12,11 @@ from typing import Any
 import yaml
 
 from jssl import trees
-from jssl.config import schema
+from jssl.config import loading, schema
 from jssl.config.run import AtMost, PerDevice
 from jssl.errors import UsageError, require
 from jssl.models.config import CONVNEXT_SIZES, CONVNEXT_STRIDE
-from jssl.tasks.dino.config import OWN_KEYS, DinoConfig, merged
+from jssl.tasks.dino.config import OWN_KEYS, DinoConfig
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +73,11 @@ _NEEDLESS = {
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-6 as a number, as the reference does."""
+    """Reads 1e-6 as a number, as the reference does, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        loading.unique_keys((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
@@ -106,7 +111,8 @@ def _load(path: Path) -> dict[str, Any]:
         require(aliases <= _MOST_ALIASES, f"A config file can hold at most {_MOST_ALIASES} aliases. Write them out.")
         values = yaml.load(text, _Loader)
         require(isinstance(values, dict | None), "The file must hold sections of keys, such as `train:` and `optim:`.")
-        sections = trees.unflatten(trees.flatten({k: v for k, v in (values or {}).items() if v is not None}))
+        flat = (trees.flatten({key: value}).items() for key, value in (values or {}).items() if value is not None)
+        sections = trees.unflatten(loading.unique_keys(itertools.chain.from_iterable(flat)))  # Keys may have dots.
     except (OSError, ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read it as a config ({' '.join(str(error).split())}). Correct the file.") from error
     for key, value in sections.items():
@@ -138,7 +144,7 @@ def _convert_file(path: Path, notes: dict[str, dict[str, None]]) -> dict[str, An
             notes.setdefault("placeholders, taken as not set", {})[f"config_path of {name}"] = None
         else:
             own = _load(_find(str(entry["config_path"]), path))
-        students[name] = _convert(merged(given, own), notes)
+        students[name] = _convert(trees.merged(given, own), notes)
     # The reference's ranks each take an equal part of the batch, which is what a group stands for.
     ranges = [schema.convert(tuple[int, int], entry["ranks_range"], "ranks_range") for entry in listed]
     values, ranks = _combine(students), max(1, *(stop - start for start, stop in ranges))
@@ -162,13 +168,13 @@ def _combine(students: dict[str, dict[str, Any]]) -> dict[str, Any]:
         return {key: departures(base.get(key), value) for key, value in own.items() if value != base.get(key)}
 
     remat = max((own["train"]["remat"] for own in students.values()), key=["none", "matmuls", "full"].index)
-    students = {name: merged(own, {"train": {"remat": remat}}) for name, own in students.items()}
+    students = {name: trees.merged(own, {"train": {"remat": remat}}) for name, own in students.items()}
     first = next(iter(students.values()))
     changes = {name: departures(first, own) for name, own in students.items()}
     for name, own in changes.items():
         shared = [key for key in trees.flatten(own) if not trees.matches(key, OWN_KEYS)]
         require(not shared, f"{name} differs from the first student in {', '.join(shared)}. Students must share that.")
-    return merged(first, {"multidistillation": {"students": changes}})
+    return trees.merged(first, {"multidistillation": {"students": changes}})
 
 
 def _is_placeholder(value: Any) -> bool:
@@ -182,7 +188,7 @@ def _number(value: Any, key: str) -> int:
 
 
 def _convert(given: dict[str, Any], notes: dict[str, dict[str, None]]) -> dict[str, Any]:
-    flat, written = trees.flatten(merged(_DEFAULTS, given)), trees.flatten(given)
+    flat, written = trees.flatten(trees.merged(_DEFAULTS, given)), trees.flatten(given)
 
     def drop(keys: list[str], note: str) -> None:
         notes.setdefault(note, {}).update((key, None) for key in keys if flat.pop(key) is not None and key in written)
@@ -209,7 +215,7 @@ def _convert(given: dict[str, Any], notes: dict[str, dict[str, None]]) -> dict[s
     flat = _options({key: value for key, value in flat.items() if key not in _RENAMED})
     if rounded := _round_local_crops(flat):
         notes.setdefault("rounded down to whole patches, which gives the reference's grid", {})[rounded] = None
-    values = merged(schema.to_plain(DinoConfig()), trees.unflatten(flat))
+    values = trees.merged(schema.to_plain(DinoConfig()), trees.unflatten(flat))
     schema.build(DinoConfig, values)
     return values
 

@@ -14,13 +14,14 @@ from jssl import data, schedules
 from jssl.compute import Compute
 from jssl.config import schema
 from jssl.errors import require
-from jssl.optim import Optimizer, Rates
-from jssl.task import Clock, Evaluator, Group, Metrics, Task, TrainState
+from jssl.optim import Rates
+from jssl.task import Clock, Evaluator, Group, Metrics, TrainState
 from jssl.tasks.flow import continuous, discrete, features, stored
 from jssl.tasks.flow.config import FlowConfig
 from jssl.tasks.flow.evaluation import Evaluators
 from jssl.tasks.flow.generator import Generator, GeneratorSpec
 from jssl.tasks.flow.images import ImageFeed, Images, count_classes
+from jssl.tasks.legacy import Optimizer, Task
 from jssl.trees import Tree
 
 UNIT = "generator"

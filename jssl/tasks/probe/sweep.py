@@ -18,8 +18,9 @@ import optax
 
 from jssl import sharding, trees
 from jssl.models.attentive import AttentiveClassifier
-from jssl.optim import Flat, OptimConfig, Optimizer, Rates
+from jssl.optim import Flat, OptimConfig, Rates
 from jssl.task import Metrics
+from jssl.tasks.legacy import Optimizer
 from jssl.tasks.probe.config import HeadConfig
 from jssl.trees import Tree
 

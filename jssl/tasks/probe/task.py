@@ -17,7 +17,8 @@ from jssl.errors import require
 from jssl.evals import frozen
 from jssl.models import attention
 from jssl.models.attentive import AttentiveClassifier
-from jssl.task import Clock, Evaluation, Evaluator, Group, Metrics, Task
+from jssl.task import Clock, Evaluation, Evaluator, Group, Metrics
+from jssl.tasks.legacy import Task
 from jssl.tasks.probe import results, sweep
 from jssl.tasks.probe.config import ProbeConfig
 from jssl.tasks.probe.encoders import Tokens, open_encoder

@@ -19,7 +19,8 @@ from jssl.data.unreadable import is_tolerable
 from jssl.errors import UsageError, require
 from jssl.evals import frozen
 from jssl.evals.features import Encoder, extract, from_all
-from jssl.task import Evaluation, Evaluator, Metrics, Task
+from jssl.task import Evaluation, Evaluator, Metrics
+from jssl.tasks.legacy import Task
 from jssl.tasks.scoring.config import ScoringConfig
 from jssl.tasks.scoring.sets import Labelled
 from jssl.trees import Tree

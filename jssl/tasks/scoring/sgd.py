@@ -7,7 +7,8 @@ import numpy as np
 import optax
 
 from jssl import schedules
-from jssl.optim import Flat, OptimConfig, Optimizer, Rates
+from jssl.optim import Flat, OptimConfig, Rates
+from jssl.tasks.legacy import Optimizer
 from jssl.trees import Tree
 
 MOMENTUM = 0.9

@@ -9,9 +9,9 @@ from jssl import trees
 from jssl.config import links
 from jssl.data import CropsConfig, PixelInfo
 from jssl.errors import UsageError, require
-from jssl.models.config import BackboneConfig, HeadConfig
-from jssl.tasks.dino.config import DinoConfig, StudentConfig
-from jssl.weights import ModelSpec, Weights, open_weights
+from jssl.models.config import BackboneConfig
+from jssl.tasks.encoder.config import EncoderConfig, StudentConfig
+from jssl.weights import ModelSpec, Weights, open_weights, widen
 
 logger = logging.getLogger(__name__)
 
@@ -26,23 +26,64 @@ TRAINING_KEYS = (
     "fp8_filter",
 )
 _KEYS = tuple(field.name for field in dataclasses.fields(BackboneConfig))
+_OFFSET = "pos_embed_table_offset"
+SETTLED_KEYS = "crops.rgb_mean", "crops.rgb_std"
+ADDED_KEYS = {f"student.{_OFFSET}": 0.0}
+FREE_KEYS = "student.init*", *(f"student.{key}" for key in TRAINING_KEYS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """What a student starts from."""
+
+    weights: Weights | None
+    pixels: PixelInfo
+
+    @classmethod
+    def open(cls, config: EncoderConfig, of_data: PixelInfo, complete: bool) -> "Start":
+        """Unless it is to be `complete`, weights are opened only if they give the architecture."""
+        student, channels = config.student, of_data.channels
+        require(
+            student.in_chans in (None, channels),
+            f"student.in_chans is {student.in_chans}, but the images have {channels} channels. Leave it None.",
+        )
+        if not (student.init and (complete or student.arch is None)):
+            return cls(None, choose_pixels(of_data, None, config.crops))
+        weights = open_source("student.init", student.init)
+        start = cls(widen(weights, channels), choose_pixels(of_data, weights, config.crops))
+        if student.arch is not None:
+            remedy = "To take the architecture from the weights, pass --config.student.arch=None."
+            require_same_architecture(student, weights.spec.backbone, student.init, remedy)
+        return start
+
+    def settings(self, student: StudentConfig) -> StudentConfig:
+        """With the weights' architecture, and the images' channels."""
+        kept = *TRAINING_KEYS, *[_OFFSET] * (student.pos_embed_table_offset is not None)
+        found = (
+            {key: getattr(self.weights.spec.backbone, key) for key in _KEYS if key not in kept} if self.weights else {}
+        )
+        return dataclasses.replace(student, **found | {"in_chans": self.pixels.channels})
+
+    def tensors(self, student: StudentConfig, unit: str, shapes: Mapping[str, Any]) -> dict[str, Any]:
+        """For the student and its moving average, by path in the state, whose flat shapes these are."""
+        if self.weights is None:
+            return {}
+        chosen = _select(student, self.weights, trees.flatten(trees.unflatten(shapes)["params"][unit]))
+        return {
+            f"{place}.{path}": x for path, x in chosen.items() for place in (f"params.{unit}", f"aux.{unit}.teacher")
+        }
 
 
 def backbone_of(student: StudentConfig) -> BackboneConfig:
     return BackboneConfig(**{key: getattr(student, key) for key in _KEYS})
 
 
-def model_spec(config: DinoConfig, pixels: PixelInfo) -> ModelSpec:
+def model_spec(config: EncoderConfig, pixels: PixelInfo) -> ModelSpec:
+    """Without heads. The config's statistics, which a resume may have settled, win over those of `pixels`."""
     crop = config.evaluation.crop_size or config.crops.global_crops_size[0]
-    dino_head, ibot_head = (
-        HeadConfig(**{key: getattr(section, key) for key in vars(HeadConfig())})
-        for section in (config.dino, config.ibot)
-    )
     return ModelSpec(
         backbone=backbone_of(config.student),
-        dino_head=dino_head,
-        ibot_head=ibot_head,
-        pixels=pixels,
+        pixels=choose_pixels(pixels, None, config.crops),
         resize_size=max(config.evaluation.resize_size or crop * 8 // 7, crop),
         crop_size=crop,
     )
@@ -56,16 +97,6 @@ def open_source(key: str, source: str) -> Weights:
         raise UsageError(f"{key}: {error}") from error
 
 
-def assumed_pixels(config: DinoConfig) -> PixelInfo:
-    """What the config alone says of the images, for compiling without data: by default, 8-bit photographs."""
-    statistics = max(len(values or ()) for values in (config.crops.rgb_mean, config.crops.rgb_std))
-    channels = config.data.channels or config.student.in_chans or (statistics if statistics > 1 else 3)
-    dtype = config.data.dtype or "uint8"
-    if (channels, dtype) == (3, "uint8"):
-        return PixelInfo(nodata=config.data.nodata)
-    return PixelInfo(channels=channels, dtype=dtype, mean=(0.5,), std=(0.25,), nodata=config.data.nodata, rgb=False)
-
-
 def _architecture(config: BackboneConfig) -> dict[str, Any]:
     """What makes a backbone another function of its weights, however its size was spelled."""
     if config.is_convnext:
@@ -73,6 +104,7 @@ def _architecture(config: BackboneConfig) -> dict[str, Any]:
     sizes = {"embed_dim": config.width, "depth": config.n_blocks, "num_heads": config.heads}
     sizes |= {"ffn_hidden_dim": config.hidden}
     spelling = *sizes, "arch", "ffn_ratio", "in_chans", "pos_embed_rope_periods", "convnext_depths", "convnext_dims"
+    spelling += (_OFFSET,)
     options = {key: getattr(config, key) for key in _KEYS if key not in (*spelling, *TRAINING_KEYS)}
     return sizes | options | {"ffn_layer": config.ffn_layer.rstrip("0123456789"), "layerscale": bool(config.layerscale)}
 
@@ -81,13 +113,6 @@ def require_same_architecture(student: BackboneConfig, found: BackboneConfig, so
     ours, theirs = _architecture(student), _architecture(found)
     differences = [f"{key} is {theirs.get(key)}, not {ours[key]}" for key in ours if ours[key] != theirs.get(key)]
     require(not differences, f"{source} has another architecture than the student: {'; '.join(differences)}. {remedy}")
-
-
-def adopt_architecture(student: StudentConfig, found: BackboneConfig) -> StudentConfig:
-    if student.arch is not None:
-        remedy = "To take the architecture from the weights, pass --config.student.arch=None."
-        require_same_architecture(student, found, str(student.init), remedy)
-    return dataclasses.replace(student, **{key: getattr(found, key) for key in _KEYS if key not in TRAINING_KEYS})
 
 
 def choose_pixels(of_data: PixelInfo, weights: Weights | None, crops: CropsConfig) -> PixelInfo:
@@ -100,7 +125,7 @@ def choose_pixels(of_data: PixelInfo, weights: Weights | None, crops: CropsConfi
     return dataclasses.replace(of_data, mean=crops.rgb_mean or source.mean, std=crops.rgb_std or source.std)
 
 
-def select(student: StudentConfig, weights: Weights, shapes: Mapping[str, Any]) -> dict[str, Any]:
+def _select(student: StudentConfig, weights: Weights, shapes: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors to load into a student with these flat shapes. Logs what is loaded, missing and unused."""
     for key in ("init_include", "init_exclude"):
         for pattern in getattr(student, key):
@@ -109,10 +134,12 @@ def select(student: StudentConfig, weights: Weights, shapes: Mapping[str, Any]) 
                 f"student.{key} holds {pattern}, which matches nothing in {student.init}. Its paths are like "
                 f"{next(iter(weights.tensors))}; a stack of blocks is taken or left whole.",
             )
+    submodels = {path.partition(".")[0] for path in shapes}
     chosen = {
         path: tensor
         for path, tensor in weights.tensors.items()
         if trees.matches(path, student.init_include or ["*"]) and not trees.matches(path, student.init_exclude)
+        if path.partition(".")[0] in submodels  # A method without DINO's heads has no use for them.
     }
     for path, tensor in chosen.items():
         wanted = shapes[path].shape if path in shapes else None

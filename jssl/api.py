@@ -1,0 +1,106 @@
+"""The types that users' own loss terms and tasks are written against. docs/extending.md is their manual.
+
+Arrays begin with G, the groups of B images that one device holds at a time. Crops come view by view, so view v of a
+group's image i is row v·B + i, and C = 2B for the global crops. P patches, D width. Fields that begin with `_` are
+internal.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+
+from jssl.models.backbone import Backbone as Module
+from jssl.models.views import Draws, Features, View
+from jssl.sharding import AXES
+from jssl.trees import Tree
+
+Loss = jax.Array | tuple[jax.Array, Mapping[str, jax.Array]]  # A scalar, perhaps with more scalars for the log.
+
+
+@dataclasses.dataclass(frozen=True)
+class Backbone:
+    """The network that is being trained, without its weights."""
+
+    _module: Module
+
+    @property
+    def width(self) -> int:
+        return self._module.config.width
+
+    @property
+    def patch_size(self) -> int:
+        return self._module.config.stride
+
+    @property
+    def channels(self) -> int:
+        return self._module.config.channels
+
+    def __call__(
+        self, params: Tree, crops_GCHWC: jax.Array, masks_GCP: jax.Array | None = None, keys_G: jax.Array | None = None
+    ) -> Features:
+        """Masked patches are replaced by the mask token. With keys, it applies stochastic depth and RoPE's jitter."""
+        draws = Draws() if keys_G is None else self._module.draw(keys_G, crops_GCHWC.shape[1])
+        return self._module.apply({"params": params}, [View(crops_GCHWC, masks_GCP, draws)], method="views")[0]  # type: ignore[return-value]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TeacherPass:
+    """The teacher's pass over one micro-batch's global crops, which it sees unmasked."""
+
+    crops: Mapping[str, jax.Array]  # Normalised `global_crops` and `local_crops`, and the global ones' `masks`.
+    features: Features  # `cls` is [G, C, D], and `patches` [G, C, P, D].
+    _head: Callable[[str, jax.Array], jax.Array]  # The bottleneck of `dino_head` or `ibot_head`.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WholeBatch:
+    """What a term has kept of the teacher's pass over the whole batch."""
+
+    targets: Tree  # This device's share, with all of its groups on the first axis.
+    step: jax.Array
+    _weights: Tree  # The teacher's.
+
+    @staticmethod
+    def mean(x_G: jax.Array) -> jax.Array:
+        """Over the groups of all devices."""
+        return jax.lax.pmean(x_G.mean(0), AXES)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StudentPass:
+    """The student's pass over one micro-batch, and what belongs to the term that is given it."""
+
+    crops: Mapping[str, jax.Array]
+    global_features: Features  # Of the masked global crops.
+    local_features: Features
+    keys: jax.Array  # [G]
+    step: jax.Array  # Counted from the start of the stage.
+    params: Tree = None  # The term's own, as are the next three.
+    state: Tree = None
+    targets: Tree = None
+    statistics: Tree = None
+    _head: Callable[[str, jax.Array], jax.Array]
+    _weights: Tree  # The student's, beside its `teacher` and any `gram_teacher`.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LossTerm:
+    """One term of DINO's loss, as pure functions. Only `loss` is needed."""
+
+    loss: Callable[[StudentPass], Loss]  # A mean over the groups.
+    weight: float | Callable[[jax.Array], jax.Array] = 1.0  # Or a function of the step.
+    init: Callable[[jax.Array], Tree] | None = None  # A key to parameters, which are trained but not exported.
+    targets: Callable[[TeacherPass], Tree] | None = None  # What to keep of the teacher's pass, with G first.
+    statistics: Callable[[WholeBatch], Tree] | None = None  # Found from all targets, before any loss.
+    state: Tree = None  # The first value of arrays that are saved with the run, and get no gradient.
+    update: Callable[[Tree, Tree], Tree] | None = None  # (state, statistics) to the next step's state.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Method:
+    """A way to train an encoder, in place of DINO's."""
+
+    # (params, their moving average, crops, keys_G) to a mean over the groups.
+    loss: Callable[[Tree, Tree, Mapping[str, jax.Array], jax.Array], Loss]
+    init: Callable[[jax.Array], Tree] | None = None  # A key to more networks by name, beside `backbone`.

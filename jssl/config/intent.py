@@ -1,0 +1,108 @@
+"""Tells what the user set from what a config inherited, so that no setting is passed over in silence.
+
+Each key has a *rank*: 0 if it is a default or comes from a shipped config, higher for each file of the user's that
+builds on another, and highest on the command line.
+"""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from jssl import trees
+from jssl.config import schema
+from jssl.errors import require
+
+logger = logging.getLogger(__name__)
+
+COMMAND_LINE = math.inf
+Ranks = dict[str, float]  # By dotted key.
+
+
+class RankedConfig(ConfigDict):
+    """A ConfigDict that notes the rank at which each key is assigned."""
+
+    rank = 1  # Of assignments from now on.
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        vars(self).setdefault("_ranks", {})[key] = RankedConfig.rank
+
+
+def inherited(values: Mapping[str, Any]) -> ConfigDict:
+    """A config in which the user has set nothing yet."""
+    # Types and keys are checked by `schema.build`, which knows more about them than a ConfigDict's defaults tell.
+    config = RankedConfig({k: inherited(v) if isinstance(v, dict) else v for k, v in values.items()}, type_safe=False)
+    vars(config)["_ranks"] = {}
+    return config
+
+
+def next_rank() -> None:
+    """Whatever is assigned from now on builds on what has been assigned so far."""
+    RankedConfig.rank += 1
+
+
+def ranks_of(config: ConfigDict, rank: float | None = None) -> Ranks:
+    """The keys of a plain ConfigDict have the rank at which it was assigned, or else the present one."""
+    ranks: Ranks = {}
+    for key, value in config.items():
+        if isinstance(config, RankedConfig):
+            ranks[key] = vars(config).get("_ranks", {}).get(key, 0)
+        else:
+            ranks[key] = RankedConfig.rank if rank is None else rank
+        if isinstance(value, ConfigDict):
+            ranks |= {f"{key}.{path}": own for path, own in ranks_of(value, ranks[key]).items()}
+    return ranks
+
+
+def follow(values: dict[str, Any], ranks: Ranks) -> None:
+    """Clears inherited values that would stand in the way of what the user has set."""
+    flat = trees.flatten(values)
+
+    def is_later(key: str, other: str) -> bool:
+        return ranks.get(key, 0) > ranks.get(other, 0)
+
+    def is_bundled(key: str) -> bool:
+        return str(flat.get(key)).startswith("sample:")
+
+    if is_later("train.steps", "train.passes"):
+        values["train"]["passes"] = None
+    bank = "evaluation.train_path" if flat.get("evaluation.train_path") else "data.path"
+    if is_bundled("evaluation.val_path") and not is_bundled(bank) and is_later(bank, "evaluation.val_path"):
+        values["evaluation"]["val_path"] = ""
+        if flat.get("evaluation.period") and bank == "data.path" and flat.get(bank):
+            logger.info("The bundled validation images are left out. To score on your own, set evaluation.val_path.")
+
+
+class Overruled(NamedTuple):
+    """Keys that have no effect, because of another key's value."""
+
+    keys: tuple[str, ...]  # Patterns.
+    by: str
+    advice: str  # The reason and the remedy, to follow "because".
+    is_refused: bool = False  # Otherwise the run goes on, after a warning.
+
+
+def check_overruled(config: Any, ranks: Ranks, rules: Iterable[Overruled]) -> None:
+    """A config that switches a feature off may leave or reset the feature's keys. Setting them afterwards is a slip."""
+    flat, defaults = trees.flatten(schema.to_plain(config)), trees.flatten(_defaults(config))
+    for rule in rules:
+        switch = ranks.get(rule.by, 0)
+        idle = [
+            key
+            for key, value in flat.items()
+            if key != rule.by and trees.matches(key, rule.keys) and (rank := ranks.get(key, 0)) >= max(switch, 1)
+            if value is not None and (rank > switch or value != defaults.get(key))
+        ]
+        message = f"{', '.join(idle)} would have no effect, because {rule.advice}"
+        require(not (idle and rule.is_refused), message)
+        if idle:
+            logger.warning("%s", message)
+
+
+def _defaults(config: Any) -> dict[str, Any]:
+    made = {x.name: x.default_factory() for x in dataclasses.fields(config) if callable(x.default_factory)}
+    return {name: schema.to_plain(value) for name, value in made.items() if dataclasses.is_dataclass(value)}

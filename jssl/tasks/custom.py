@@ -1,0 +1,113 @@
+"""The user's own method of training an encoder, with jssl's crops, optimiser, scores and exports around it.
+
+The state holds `params.student`, the backbone's moving average `aux.student.teacher.backbone`, and that of the method's
+other networks in `aux.student.others`.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from jssl import api, data, optim
+from jssl.compute import Compute
+from jssl.config import schema
+from jssl.config.schema import section, settings
+from jssl.errors import require
+from jssl.models.backbone import make_backbone
+from jssl.task import Clock, Group, Inputs, Losses, Objective, Params, Task, TaskKind, Update, Weights
+from jssl.tasks.encoder import checked, initial, rates, results
+from jssl.tasks.encoder.config import CosineOptimConfig, EncoderConfig
+from jssl.tasks.encoder.images import Images
+from jssl.trees import Tree
+from jssl.user_code import UserCode
+
+UNIT = "student"
+
+
+@settings
+class CustomTaskConfig:
+    function: str | None = None  # FILE.py:NAME of a function that takes a `jssl.Backbone` and returns a `jssl.Method`.
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # Its keyword arguments.
+
+
+@settings
+class AveragedOptimConfig(CosineOptimConfig):
+    ema_decay: float = 0.0  # Of the weights' moving average, which is scored and exported. 0: the weights themselves.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.ema_decay < 1, f"optim.ema_decay is {self.ema_decay}, but must be in [0, 1).")
+
+
+@settings
+class CustomConfig(EncoderConfig):
+    task: str = "custom"
+    custom_task: CustomTaskConfig = section(CustomTaskConfig)
+    masks: data.MaskConfig = section(data.MaskConfig)
+    optim: AveragedOptimConfig = section(AveragedOptimConfig)
+
+
+def open_inputs(config: CustomConfig, complete: bool) -> Inputs[CustomConfig]:
+    function = config.custom_task.function
+    require(function, "custom_task.function is not set. Name your method as FILE.py:NAME; see docs/extending.md.")
+    code = UserCode(str(function), "custom_task.function")
+    code.load()
+    images = Images.open(config, complete)
+    start = initial.Start.open(config, images.pixels, complete)
+    config = schema.replace(config, {"student": start.settings(config.student)})
+    return images.as_inputs(config, start.pixels, functools.partial(_build, code, images, start))
+
+
+def _build(
+    code: UserCode, images: Images, start: initial.Start, config: CustomConfig, compute: Compute, n_devices: int
+) -> Task:
+    spec = initial.model_spec(config, start.pixels)
+    module, feed, specs = make_backbone(spec.backbone, compute), images.feed(config, spec, config.masks), {UNIT: spec}
+    method = checked.make(code, api.Method, api.Backbone(module), config.custom_task.options)
+
+    def init(key: jax.Array) -> tuple[Params, Tree]:
+        key, own_key = jax.random.split(key)
+        others = checked.call(code, method.init, own_key) if method.init else None
+        others = {} if others is None else checked.arrays(code, others, "the result of init", "float32")
+        require(
+            isinstance(others, dict) and "backbone" not in others,
+            f"{code}: init must return a dictionary of networks by name, without `backbone`, which jssl adds.",
+        )
+        backbone = {"backbone": module.initial_params(key)}
+        return {UNIT: backbone | others}, {UNIT: {"teacher": backbone, "others": others}}
+
+    def loss(params: Params, aux: Tree, batch_G: Group, targets: Any, keys_G: jax.Array, clock: Clock) -> Losses:
+        average, crops = aux[UNIT]["teacher"] | aux[UNIT]["others"], jax.vmap(feed.on_device)(batch_G)
+        value, metrics = checked.loss(code, checked.call(code, method.loss, params[UNIT], average, crops, keys_G))
+        return Losses({UNIT: value}, metrics)
+
+    def after_update(params: Params, aux: Tree, update: Update, clock: Clock) -> Tree:
+        trained = {part: {name: params[UNIT][name] for name in names} for part, names in aux[UNIT].items()}
+        return {UNIT: optim.moving_average(aux[UNIT], trained, config.optim.ema_decay, update.applied[UNIT])}
+
+    def optimizer(unit: str, params: Tree) -> optim.Optimizer:
+        return optim.adamw(
+            params, config.optim, rates.cosine_rates(config), functools.partial(rates.multipliers, config)
+        )
+
+    return Task(
+        objective=Objective(init=init, optimizer=optimizer, loss=loss, after_update=after_update),
+        feed=feed,
+        phase=feed.variant,
+        weights=Weights(initial=functools.partial(start.tensors, config.student, UNIT), unused=("*.mask_token",)),
+        evaluators=results.knn_evaluators(specs, images, config, compute),
+        inspectors=results.health_inspectors(specs, images, config, compute),
+        exporter=results.exporter(specs),
+        hooks=results.hooks(config, feed, is_adapted=start.weights is not None),
+    )
+
+
+CUSTOM = TaskKind(
+    Config=CustomConfig,
+    open=open_inputs,
+    settled_keys=initial.SETTLED_KEYS,
+    fixed_keys=("student", *initial.SETTLED_KEYS),
+    free_keys=initial.FREE_KEYS,
+)

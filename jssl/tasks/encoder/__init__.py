@@ -1,0 +1,1 @@
+"""What the tasks that train an encoder share: its settings, its start, and what comes of it."""

@@ -1,0 +1,112 @@
+"""What comes of training encoders: scores, health, exports and a verdict.
+
+Each unit's encoder is its moving average, at `aux.UNIT.teacher`.
+"""
+
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jssl import data, trees, weights
+from jssl.compute import Compute
+from jssl.config import schema
+from jssl.evals import knn
+from jssl.evals.features import Encoder
+from jssl.models.backbone import make_backbone
+from jssl.models.views import Features, View
+from jssl.report.verdict import verdict
+from jssl.task import Evaluator, Exporter, Hooks, Metrics, TrainState, metric_prefix
+from jssl.tasks.dino import inspection
+from jssl.tasks.encoder.config import EncoderConfig
+from jssl.tasks.encoder.images import Images
+from jssl.trees import Tree
+from jssl.weights import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+Specs = Mapping[str, ModelSpec]  # By unit.
+
+
+def knn_evaluators(specs: Specs, images: Images, config: EncoderConfig, compute: Compute) -> dict[str, Evaluator]:
+    evaluators: dict[str, Evaluator] = {}
+    for unit, spec in specs.items():
+        prefix = metric_prefix(unit, specs)
+        encoder = Encoder(functools.partial(_cls, spec, compute), functools.partial(_average, unit), compute.dtype)
+        for name, sets in images.knn_sets.items():
+            sets = sets._replace(metric_prefix=prefix + sets.metric_prefix)
+            evaluators[prefix + name] = functools.partial(
+                knn.evaluate, encoder, sets, spec, config.evaluation, config.data.workers
+            )
+    return evaluators
+
+
+def health_inspectors(specs: Specs, images: Images, config: EncoderConfig, compute: Compute) -> dict[str, Evaluator]:
+    inspectors: dict[str, Evaluator] = {}
+    if images.dataset is None:
+        return inspectors
+    for unit, spec in specs.items():
+        prefix = metric_prefix(unit, specs)
+        encoder = Encoder(functools.partial(_tokens, spec, compute), functools.partial(_average, unit), compute.dtype)
+        transformed = data.EvalImages(images.dataset, spec.resize_size, spec.crop_size)
+        sample = inspection.choose_sample(len(images.dataset), spec.backbone.width, config.evaluation)
+        inspectors[f"{prefix}health"] = functools.partial(
+            inspection.inspect, encoder, transformed, sample, config.evaluation.batch_size, prefix
+        )
+    return inspectors
+
+
+def exporter(specs: Specs, by_name: bool = False) -> Exporter:
+    """`by_name` gives each unit a folder of its own."""
+
+    def write(state: TrainState, directory: Path) -> None:
+        # The step's folder appears only once it holds every student.
+        staging = directory.with_name(f".{directory.name}.partial") if by_name and not directory.exists() else directory
+        for unit, spec in specs.items():
+            weights.write_export(
+                staging / unit if by_name else staging, spec, trees.flatten(state.aux[unit]["teacher"])
+            )
+        if staging != directory and jax.process_index() == 0:
+            staging.rename(directory)
+
+    encoders = {unit: {"prefix": f"aux.{unit}.teacher", "spec": schema.to_plain(spec)} for unit, spec in specs.items()}
+    return Exporter(write, {"encoders": encoders})
+
+
+def hooks(config: EncoderConfig, feed: data.MultiCropFeed, is_adapted: bool) -> Hooks:
+    """`is_adapted`: one encoder goes on from trained weights, so the run ends with a verdict."""
+    unreadable, rule = data.UnreadableLog(config.data), config.optim.rules.get("backbone")
+
+    def preview(workdir: Path, step: int) -> None:
+        if not (workdir / "batch.png").exists():
+            data.save_preview(feed, step, workdir / "batch.png")
+
+    def conclude(workdir: Path, evaluations: list[Metrics]) -> None:
+        if is_adapted and not (rule and rule.lr == 0 and not rule.pattern):
+            logger.info("%s", verdict(evaluations, workdir))
+
+    return Hooks(
+        check_group=lambda group: unreadable.add(group, config.train.group_size), on_start=preview, on_finish=conclude
+    )
+
+
+def _average(unit: str, state: TrainState) -> Tree:
+    return state.aux[unit]["teacher"]["backbone"]
+
+
+def _features(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> Features:
+    views = [View(spec.pixels.normalize(raw_BHWC)[None])]
+    return make_backbone(spec.backbone, compute).apply({"params": params}, views, method="views")[0]  # type: ignore[return-value]
+
+
+def _cls(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
+    return _features(spec, compute, params, raw_BHWC).cls[0]
+
+
+def _tokens(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
+    """CLS, then the patches."""
+    features = _features(spec, compute, params, raw_BHWC)
+    return jnp.concatenate([features.cls[0, :, None], features.patches[0]], 1)
