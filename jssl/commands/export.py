@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 
+from jssl.trainer import checkpoint
 from jssl.weights import open_weights
 from jssl.weights.export import FORMATS, export
 from jssl.weights.sources import SOURCE_HELP
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace what an earlier jssl export wrote there")
 
 
+@checkpoint.falling_back
 def run(args: argparse.Namespace) -> None:
     jax.config.update("jax_platforms", "cpu")  # The GPUs may be busy with the run itself.
     written = export(open_weights(args.source), args.format, args.out, args.overwrite)

@@ -30,7 +30,7 @@ def export(weights: Weights, format: str, out: Path, overwrite: bool = False) ->
     notes = _preprocessing_notes(weights.spec.pixels)
     if format == "dinov3":
         state, config = reference.convert(weights)
-        config["jssl"]["notes"] = notes
+        config["jssl_notes"] = notes
         torch_file.import_torch("--format=dinov3")
         name, texts = "teacher_checkpoint.pth", {"config.yaml": yaml.safe_dump(config, sort_keys=False)}
     else:

@@ -32,6 +32,7 @@ def write_export(directory: Path, spec: GeneratorSpec, weights: Tree) -> None:
     GENERATOR.write(directory, spec, trees.flatten(weights))
 
 
+@checkpoint.falling_back
 def read(path: Path) -> tuple[GeneratorSpec, Tree]:
     """From a work folder's newest checkpoint, a checkpoint or an export. The weights are on the host."""
     require(path.exists(), f"{path} does not exist. Name the work folder of a flow run.")
