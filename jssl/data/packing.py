@@ -41,12 +41,17 @@ def pack(
     paths = [records.shard_path(folder, number) for number in range(len(shards))]
     try:
         with _claimed(folder, manifest):
+            abandoned = {path: path.stat().st_size for path in folder.glob(".*.partial")}  # By a killed writer.
             todo = {
                 path: [shard[start : start + _CHUNK] for start in range(0, len(shard), _CHUNK)]
                 for path, shard in zip(paths, shards, strict=True)
                 if not (path.exists() and records.entries_path(path).exists())
             }
             _write_shards(todo, dataset, config, short_side)
+            for path, size in abandoned.items():
+                with contextlib.suppress(OSError):
+                    if path.stat().st_size == size:  # Or else a writer on another host is still at it.
+                        path.unlink()
             files.write_json(folder / records.PACK_MANIFEST, manifest | {"complete": True})
             packed = sum(len(json.loads(records.entries_path(path).read_text())["names"]) for path in paths)
     except OSError as error:
@@ -114,22 +119,18 @@ def _write_shards(todo: dict[Path, list[range]], dataset: Dataset, config: DataC
 def _write_records(path: Path, contents: Iterable[bytes]) -> None:
     from array_record.python.array_record_module import ArrayRecordWriter
 
-    partial = path.with_name(f".{path.name}.partial")
-    # A record to a chunk, so that reading one reads no other. Image files are compressed already.
-    writer = ArrayRecordWriter(os.fspath(partial), "group_size:1,uncompressed")
-    try:
-        for content in contents:
+    with files.atomic(path) as partial:
+        # A record to a chunk, so that reading one reads no other. Image files are compressed already.
+        writer = ArrayRecordWriter(os.fspath(partial), "group_size:1,uncompressed")
+        try:
+            for content in contents:
+                with _as_os_error():
+                    writer.write(content)
             with _as_os_error():
-                writer.write(content)
-        with _as_os_error():
-            writer.close()
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(RuntimeError):
-            writer.close()
-        partial.unlink(missing_ok=True)
+                writer.close()
+        finally:
+            with contextlib.suppress(RuntimeError):
+                writer.close()
 
 
 @contextlib.contextmanager

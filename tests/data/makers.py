@@ -1,6 +1,7 @@
 """Small images and data sets for the tests of the input pipeline."""
 
 import io
+import tarfile
 
 import numpy as np
 from PIL import Image
@@ -24,6 +25,21 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return path
+
+
+def write_tar(path, members):
+    """`members` is a dictionary, or pairs if names repeat."""
+    path.parent.mkdir(exist_ok=True)
+    with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
+        for name, content in members.items() if isinstance(members, dict) else members:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
+
+
+def names_in(dataset, root):
+    return [dataset.name(i).removeprefix(str(root))[1:] for i in range(len(dataset))]
 
 
 def photo_folder(root, count=6, classes=2):

@@ -1,8 +1,13 @@
+import errno
+import fcntl
+import gzip
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jssl.data.sources import folder
+from jssl.data.sources import arrays, cache, folder
 from tests.data.makers import encoded, opened, photo_folder, picture, write
 
 
@@ -32,10 +37,9 @@ def test_a_change_changes_the_fingerprint(change, tmp_path):
 
 
 def test_a_damaged_index_is_rebuilt(tmp_path):
-    dataset = opened(photo_folder(tmp_path))
-    before = dataset.fingerprint
+    before = opened(photo_folder(tmp_path)).fingerprint
     for name in ("ends.npy", "facts.json"):
-        (damaged := dataset.sources[0].index._folder / name).unlink()
+        (damaged := opened(tmp_path).sources[0].index.folder / name).unlink()
         damaged.write_bytes(b"")
         assert opened(tmp_path).fingerprint == before
 
@@ -49,3 +53,54 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path, monkeypatch, ca
 def test_names_need_not_be_utf8(tmp_path):
     write(tmp_path / os.fsdecode(b"caf\xe9/\xff.png"), encoded(picture()))
     assert (opened(tmp_path).read(0) == picture()).all()
+
+
+@pytest.mark.parametrize("kind", ["index", "inflated file"])
+def test_twenty_starts_at_once_need_no_lock(kind, tmp_path, monkeypatch):
+    """Threads have one process id, as the first processes of twenty containers do."""
+    packed = write(tmp_path / "a.gz", gzip.compress(b"pixels"))
+    root, together, atomic = photo_folder(tmp_path), threading.Barrier(20), cache.files.atomic
+    waited = threading.local()
+
+    def all_write_at_once(target):
+        if not vars(waited):
+            waited.turn = together.wait(30)
+        return atomic(target)
+
+    def start(_):
+        return folder.open_folder(root).record(5) if kind == "index" else arrays._inflated(packed).read_bytes()
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    with monkeypatch.context() as patch, ThreadPoolExecutor(20) as pool:
+        patch.setattr(cache.files, "atomic", all_write_at_once)
+        found = set(pool.map(start, range(20)))
+    assert found == {start(0)} == {encoded(picture(5)) if kind == "index" else b"pixels"}
+    assert not list(cache.files.cache_dir().rglob("*.partial"))
+
+
+def test_what_was_out_of_reach_is_found_later(tmp_path, caplog):
+    root = photo_folder(tmp_path / "photos")
+    (root / "more").symlink_to(tmp_path / "disk/more")
+    (root / "0/one.png").symlink_to(tmp_path / "other/one.png")
+    listing = write(tmp_path / "list.txt", b"photos/0/000.png\nother/no_suffix\n")
+    assert (len(opened(root)), len(opened(listing))) == (6, 1) and "2 broken links" in caplog.text
+    photo_folder(tmp_path / "disk/more")
+    assert len(opened(root)) == 12
+    for name in ("one.png", "no_suffix"):
+        write(tmp_path / "other" / name, encoded(picture()))
+    assert (len(opened(root)), len(opened(listing))) == (13, 2)
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
+def test_a_folder_that_could_not_be_listed_is_tried_again(code, tmp_path, monkeypatch, caplog):
+    root, scandir = photo_folder(tmp_path), os.scandir
+
+    def failing(path):
+        if path == root / "1":
+            raise OSError(code, os.strerror(code))
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", failing)
+        assert len(opened(root)) == 3 and "1 is left out" in caplog.text
+    assert len(opened(root)) == 6

@@ -2,6 +2,8 @@ import unicodedata
 
 import pytest
 
+from jssl.data import DataConfig
+from jssl.data.sources import open_sources
 from jssl.errors import UsageError
 from tests.data.makers import encoded, opened, picture, write
 
@@ -24,6 +26,10 @@ FORMS = {
     "separator hint": "sep=;\n" + rows("{name};{label}\n"),
     "tabs in UTF-16": rows("{name}\t{label}\r\n").encode("utf-16"),
     "Windows code page": CLEAN.encode("cp1252"),
+    "UTF-16 without a mark": CLEAN.encode("utf-16-le"),
+    "one bad byte": ("path,label,note\n" + CLEAN).encode().replace(b",3\n", b",3,\x81\n", 1),
+    "cells of several lines": "path,label,note\n" + rows('{name},{label},"see\n\n""b.png"", c.png\n"\n'),
+    "such a cell before the path": "note,path,label\n" + rows('"one\ntwo",{name},{label}\n'),
     "quoted and padded": rows('"{name}", "{label}" \n'),
     "spaces": rows("{name} {label}\n"),
     "label first": rows("{label},{name}\n"),
@@ -43,8 +49,9 @@ def read(tmp_path, content, **options):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_clean_result(form, tmp_path):
+def test_every_form_gives_the_clean_result(form, tmp_path, caplog):
     assert read(tmp_path, FORMS[form]) == (NAMES, LABELS)
+    assert "WARNING" not in caplog.text
 
 
 @pytest.mark.parametrize("content", [rows("{name}\n"), "path\n" + rows("{name}\n"), ",path\n" + rows("{i},{name}\n")])
@@ -70,3 +77,22 @@ def test_an_unclear_label_column_is_not_guessed(tmp_path):
     assert read(tmp_path, content, label_column="3") == (NAMES, LABELS)
     with pytest.raises(UsageError, match="has only: file, site, species"):
         read(tmp_path, content, label_column="genus")
+
+
+@pytest.mark.parametrize("stray", ['in/{}.png,x,"Sunset', '"in/{}.png,x,Sunset', 'in/{}.png,"x,Sunset'])
+@pytest.mark.parametrize("where", [{0}, {20}, {20, 21}, {20, 250}, {199}, {299}], ids=str)
+def test_a_quote_that_is_never_closed_costs_no_row(stray, where, tmp_path, caplog):
+    write(tmp_path / "in/0.png", encoded(picture()))
+    for i in range(1, 300):
+        (tmp_path / f"in/{i}.png").hardlink_to(tmp_path / "in/0.png")
+    lines = [(stray if i in where else 'in/{}.png,x,"a, b"' if i % 3 else "in/{}.png,x,").format(i) for i in range(300)]
+    (source,) = open_sources(
+        str(write(tmp_path / "a.csv", "\n".join(["path,label,note", *lines]).encode())), DataConfig()
+    )
+    assert list(map(source.name, range(len(source)))) == [f"{tmp_path}/in/{i}.png" for i in range(300)]
+    assert source.classes == ("x",) and not source.labels.any() and "open a quote" in caplog.text
+
+
+def test_a_row_that_loses_its_image_is_warned_of(tmp_path, caplog):
+    assert read(tmp_path, CLEAN + "in/c.png;3\n") == (NAMES, LABELS)
+    assert [record.levelname for record in caplog.records if "in/c.png;3" in record.message][:1] == ["WARNING"]

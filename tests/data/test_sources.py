@@ -1,7 +1,6 @@
 """Every kind of source gives the same pixels and labels."""
 
 import gzip
-import io
 import json
 import logging
 import pickle
@@ -19,22 +18,12 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from jssl.data import DataConfig, open_dataset
 from jssl.data.packing import pack
 from jssl.errors import UsageError
-from tests.data.makers import contents, encoded, opened, photo_folder, picture, write
+from tests.data.makers import contents, encoded, opened, photo_folder, picture, write, write_tar
 
 PIXELS = np.stack([picture(i) for i in range(6)])
 FILES = [encoded(pixels) for pixels in PIXELS]
 LABELS = [0, 0, 0, 1, 1, 1]
 HALVES = (range(3), range(3, 6))
-
-
-def write_tar(path, members, mode="w"):
-    path.parent.mkdir(exist_ok=True)
-    with tarfile.open(path, mode, format=tarfile.GNU_FORMAT) as archive:
-        for name, content in members.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
-    return path
 
 
 def write_records(path, records):

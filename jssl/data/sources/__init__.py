@@ -1,6 +1,5 @@
 """Recognises the kind of a source from its path."""
 
-import glob
 import itertools
 import logging
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from jssl.data.config import DataConfig
 from jssl.data.decode import SUFFIXES, sniff
-from jssl.data.sources import arrays, folder, imagenet, lists, parquet, records, tar
+from jssl.data.sources import arrays, folder, imagenet, lists, parquet, patterns, records, tar
 from jssl.data.sources.base import Source, read_file
 from jssl.data.sources.index import IndexBuilder, cached_index
 from jssl.errors import UsageError, require
@@ -21,8 +20,6 @@ _SAMPLES = {
     f"sample:fashion-mnist/{split}": Path(__file__).parents[1] / f"samples/fashion-mnist/{split}-images-idx3-ubyte.gz"
     for split in ("train", "test")
 }
-_MOST_PATHS = 1_000_000
-_BRACES = re.compile(r"\{(\d+)\.\.(\d+)\}|\{([^{}]*,[^{}]*)\}")
 _HELD_OUT = re.compile(r"(?<![a-z])(test|t10k|val|valid|validation)(?![a-z])")
 _ADVICE = {
     r"t?gz|t?bz2|t?xz|zst|zip|7z|rar": "is compressed, which rules out random access. Unpack it",
@@ -54,31 +51,10 @@ def _open(text: str, config: DataConfig) -> Sequence[Source]:
         return [imagenet.open_imagenet(text, config)]
     if (inner := re.fullmatch(r"(.*\.(?:h5|hdf5)):(.+)", str(path), re.IGNORECASE)) and Path(inner[1]).is_file():
         return [arrays.Hdf5Source(Path(inner[1]), config, inner[2])]
-    paths: list[Path] = []
-    for pattern in _expand_braces(str(path)):
-        matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
-        require(
-            matches,
-            f"{pattern} {'matches nothing' if glob.has_magic(pattern) else 'does not exist'}. Correct the path.",
-        )
-        paths += map(Path, matches)
+    paths = patterns.expand(path)
     if all(path.is_dir() for path in paths):
         return [source for path in paths for source in _open_folder(path, config)]
     return _open_files([path for path in paths if not path.is_dir()], config)
-
-
-def _expand_braces(pattern: str) -> list[str]:
-    """`{000..127}` and `{a,b}`, as shells and WebDataset read them."""
-    if not (match := _BRACES.search(pattern)):
-        return [pattern]
-    tails = _expand_braces(pattern[match.end() :])
-    numbers = range(int(match[1]), int(match[2]) + 1) if match[1] else range(match[3].count(",") + 1)
-    require(
-        0 < (numbers.stop - numbers.start) * len(tails) <= _MOST_PATHS,
-        f"{match[0]} must name 1 to {_MOST_PATHS:,} files.",
-    )
-    choices = [str(number).zfill(len(match[1])) for number in numbers] if match[1] else match[3].split(",")
-    return [pattern[: match.start()] + choice + tail for choice in choices for tail in tails]
 
 
 def _open_folder(path: Path, config: DataConfig) -> Sequence[Source]:

@@ -4,7 +4,6 @@ import abc
 import functools
 import gzip
 import hashlib
-import os
 import re
 import shutil
 import zlib
@@ -16,7 +15,7 @@ import numpy as np
 from jssl.data.config import DataConfig
 from jssl.data.decode import channels_first
 from jssl.data.sources.base import Source, choose_label, label_text, optional, sorted_classes
-from jssl.data.sources.index import cache_entry
+from jssl.data.sources.cache import cache_entry, write_once
 from jssl.errors import UsageError, require
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -186,17 +185,15 @@ def _load_idx(path: Path) -> np.ndarray:
 
 def _inflated(path: Path) -> Path:
     """A copy in the cache, which all workers map."""
+
+    def inflate(folder: Path) -> None:
+        with gzip.open(path) as packed, (folder / "plain").open("wb") as file:
+            shutil.copyfileobj(packed, file)
+
     status = path.stat()
     with cache_entry(("gzip", path, status.st_size, status.st_mtime_ns)) as home:
-        if not (plain := home / "inflated").exists():
-            partial = home / f"partial-{os.getpid()}"
-            try:
-                with gzip.open(path) as packed, partial.open("wb") as file:
-                    shutil.copyfileobj(packed, file)
-                partial.replace(plain)
-            finally:
-                partial.unlink(missing_ok=True)
-    return plain
+        write_once(home / "inflated", inflate)
+    return home / "inflated/plain"
 
 
 class CifarSource(ArraySource):

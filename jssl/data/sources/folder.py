@@ -73,6 +73,19 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
+def is_work_folder(path: Path) -> bool:
+    """That of a run with stages has a link to the current stage's checkpoints, and the lock is beside those."""
+    checkpoints = os.path.join(path, "checkpoints")  # noqa: PTH118
+    if not os.path.lexists(checkpoints):
+        return False
+    return os.path.lexists(path / ".lock") or os.path.lexists(Path(os.path.realpath(checkpoints)).with_name(".lock"))
+
+
+def was_written_by_run(name: str) -> bool:
+    """Of the entries of a work folder that holds the data too, those in which a run leaves pictures."""
+    return name in ("batch.png", "pictures", "previous", "checkpoints")
+
+
 def count_note(ignored: collections.Counter[str]) -> list[str]:
     shown = [f"{count:,} {what}" for what, count in ignored.most_common(8)]
     return [f"ignored {', '.join(shown)}{' and others' if len(ignored) > len(shown) else ''}"] if ignored else []
@@ -98,12 +111,18 @@ class _Scan:
                 self._ignored["links to a parent folder"] += 1
             else:
                 folders.append(link)
+        if broken := self._ignored["broken links"]:
+            self._builder.warnings.append(f"{self._root} holds {broken:,} broken links. Is a disk not mounted?")
         self._builder.notes += count_note(self._ignored)
         self._builder.extra["shards"] = self._shards
 
     def _list(self, prefix: str, links: collections.deque[str]) -> list[str]:
         """Adds the files of one folder, and returns its subfolders."""
         folder = self._root / prefix
+        has_run = is_work_folder(folder)
+        if has_run and prefix:
+            self._ignored["work folders of jssl"] += 1
+            return []
         self._builder.watch(folder)
         try:
             status = folder.stat()
@@ -116,13 +135,16 @@ class _Scan:
         except OSError as error:
             if not prefix:
                 raise
-            self._builder.notes.append(f"ignored the folder {folder}: {error.strerror}")
+            self._builder.watch_failed(folder, error)
+            self._builder.warnings.append(f"The folder {folder} is left out: {error.strerror}.")
             return []
         label = as_indexed(prefix.partition("/")[0])
         subfolders: list[str] = []
         for entry in entries:
             kind = "hidden files and folders" if is_hidden(entry.name) else self._classify(entry)
-            if kind == "wanted":
+            if has_run and was_written_by_run(entry.name):
+                self._ignored["outputs of the run in this folder"] += 1
+            elif kind == "wanted":
                 self._builder.add(as_indexed(prefix + entry.name), label)
             elif kind == "folder":
                 (links if entry.is_symlink() else subfolders).append(f"{prefix}{entry.name}/")
@@ -139,11 +161,13 @@ class _Scan:
             if entry.is_dir():
                 return "folder"
             if not entry.is_file():
-                return "broken links" if entry.is_symlink() else "special files"
+                entry.stat()  # Raises why a link is broken.
+                return "special files"
             if ending in self._media.suffixes:
                 return "wanted"
             if self._media == IMAGES and ending not in _SIDECARS and sniff(read_file(entry.path, 0, 16)):
                 return "wanted"
-        except OSError:
+        except OSError as error:
+            self._builder.watch_failed(entry.path, error)
             return "broken links" if entry.is_symlink() else "files that cannot be opened"
         return f".{ending[:20]} files" if ending else "files without an extension"

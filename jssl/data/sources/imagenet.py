@@ -73,7 +73,7 @@ def _index_22k(root: Path, entries: Path, config: DataConfig, builder: IndexBuil
             builder.add(name, wnid, (shards[wnid], start + _BLOCK, max(end - start - _BLOCK, 0)))
         return
     for shard, path in enumerate(paths):
-        for name, member, _ in samples_in(path, config, collections.Counter()):
+        for name, member, _ in samples_in(path, config, builder, collections.Counter()):
             if name != _DAMAGED_IN_22K:
                 builder.add(name, path.stem, (shard, member.offset_data, member.size))
 

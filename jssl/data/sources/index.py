@@ -2,17 +2,17 @@
 
 import array
 import contextlib
-import fcntl
+import errno
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
 import shutil
-import tempfile
 import time
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,13 @@ import numpy as np
 
 from jssl import files
 from jssl.data.sources.base import Source, sorted_classes, without_cached
+from jssl.data.sources.cache import cache_entry, write_once
 from jssl.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2  # Part of every folder's name: a new layout or a new rule of scanning starts afresh.
 _REPORT_SECONDS = 15
+_GRACE_SECONDS = 30 * 86400  # A job that is still running may start workers on an older index.
 
 
 class IndexBuilder:
@@ -33,8 +34,10 @@ class IndexBuilder:
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.warnings: list[str] = []  # Logged whenever the index is opened.
         self.extra: dict[str, Any] = {}  # What the source wants to find again. It must suit JSON.
         self.stamps: dict[str, list[int]] = {}
+        self.forbidden: list[str] = []
         self._names, self._ends = bytearray(), array.array("q", [0])
         self._labels, self._places = array.array("i"), array.array("q")
         self._classes: dict[str | None, int] = {None: 0}
@@ -46,6 +49,16 @@ class IndexBuilder:
     def watch(self, path: str | Path) -> None:
         """The index is stale once this file or folder changes. Call it before reading."""
         self.stamps[os.fspath(path)] = _stamp(path)
+
+    def watch_failed(self, path: str | Path, error: OSError | None = None) -> None:
+        """The index is stale once this path, which is missing or gave `error`, may have become readable."""
+        if error is None or error.errno in (errno.ENOENT, errno.ELOOP, errno.ENOTDIR):
+            self.watch(path)
+        elif isinstance(error, PermissionError):  # Joining a group changes nothing about the file.
+            self.watch(path)
+            self.forbidden.append(os.fspath(path))
+        else:
+            self.stamps[os.fspath(path)] = [-1]  # A fault that may pass: no stamp equals this one.
 
     def add(self, name: str, label: str | None = None, place: Sequence[int] = ()) -> None:
         """`place` says where the bytes are, in as many numbers as the source needs."""
@@ -63,8 +76,8 @@ class IndexBuilder:
             label = label_of(self._names[self._ends[i] : self._ends[i + 1]].decode("utf-8", "surrogateescape"))
             self._labels[i] = self._classes.setdefault(label or None, len(self._classes))
 
-    def save(self, folder: Path) -> str:
-        """Writes the index, and returns its digest."""
+    def save(self, home: Path) -> "Index":
+        """Writes the index into a folder of `home` that is named after its contents."""
         # macOS spells accented names in another normal form than the lists that name them.
         met = [name and unicodedata.normalize("NFC", name) for name in self._classes]
         classes = sorted_classes({name for name in met if name})
@@ -84,17 +97,26 @@ class IndexBuilder:
             "places": np.frombuffer(self._places, np.int64),
         }
         digest = hashlib.sha256(json.dumps(classes).encode())
-        for key, values in arrays.items():
+        for values in arrays.values():
             digest.update(values.data)
-            np.save(folder / f"{key}.npy", values)
-        facts = {"classes": classes, "notes": self.notes, "extra": self.extra, "identity": digest.hexdigest()}
-        files.write_text(folder / "facts.json", json.dumps(facts))
-        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+        facts = {"classes": classes, "notes": self.notes, "warnings": self.warnings, "extra": self.extra}
+        text = json.dumps(facts | {"identity": digest.hexdigest()})
+
+        def fill(folder: Path) -> None:
+            for key, values in arrays.items():
+                np.save(folder / f"{key}.npy", values)
+            (folder / "facts.json").write_text(text)
+
+        # A damaged copy is passed over and not mended, since others may be doing the same.
+        folders = (home / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}-{n}" for n in itertools.count())
+        folder = next(folder for folder in folders if not folder.exists() or Index(folder).is_whole())
+        write_once(folder, fill)
+        return Index(folder)
 
 
 class Index:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
@@ -111,6 +133,12 @@ class Index:
     def facts(self) -> dict[str, Any]:
         return json.loads(self._existing("facts.json").read_text())
 
+    def is_whole(self) -> bool:
+        try:
+            return bool(self.arrays and self.facts)
+        except (OSError, ValueError, EOFError, UsageError):
+            return False
+
     def name(self, index: int) -> str:
         start, stop = self.arrays["ends"][index : index + 2]
         return self.arrays["names"][start:stop].tobytes().decode("utf-8", "surrogateescape")
@@ -119,8 +147,8 @@ class Index:
         return self.arrays["places"].reshape(len(self), -1)[index].tolist()
 
     def _existing(self, name: str) -> Path:
-        if not (path := self._folder / name).exists():
-            raise UsageError(f"The data index {self._folder} was deleted while in use. Start again to rebuild it.")
+        if not (path := self.folder / name).exists():
+            raise UsageError(f"The data index {self.folder} was deleted while in use. Start again to rebuild it.")
         return path
 
 
@@ -161,58 +189,36 @@ class ShardedSource(IndexedSource):
 def cached_index(key: Sequence[object], build: Callable[[IndexBuilder], None]) -> Index:
     """The index that `build` makes, from the cache unless something that it watched has changed since."""
     with cache_entry(key) as home:
-        previous = ""
-        with contextlib.suppress(OSError, ValueError, KeyError, EOFError, UsageError):
+        previous, index = "", None
+        with contextlib.suppress(OSError, ValueError, KeyError):
             current = json.loads((home / "current.json").read_text())
-            previous = current["digest"]
-            if all(_stamp(path) == stamp for path, stamp in current["stamps"].items()):
+            previous = current["folder"]
+            unchanged = all(_stamp(path) == stamp for path, stamp in current["stamps"].items())
+            if unchanged and not any(os.access(path, os.R_OK) for path in current["forbidden"]):
                 index = Index(home / previous)
-                if index.arrays and index.facts:
-                    return index
-        builder = IndexBuilder()
-        build(builder)
-        partial = home / f"partial-{os.getpid()}"
-        try:
-            partial.mkdir(exist_ok=True)
-            digest = builder.save(partial)
-            (home / digest).mkdir(exist_ok=True)
-            for path in partial.iterdir():
-                path.replace(home / digest / path.name)
-            files.write_text(home / "current.json", json.dumps({"digest": digest, "stamps": builder.stamps}))
-        except OSError as error:
-            raise UsageError(
-                f"Cannot write the data index to {home}: {error}. Set JSSL_CACHE to a folder with room."
-            ) from error
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        # A job that is still running may start workers on an older index, so those get a month's grace.
-        for old in home.iterdir():
-            if old.is_dir() and old.name not in (digest, previous) and old.stat().st_mtime < time.time() - 30 * 86400:
-                shutil.rmtree(old, ignore_errors=True)
-        return Index(home / digest)
+        if index is None or not index.is_whole():
+            index = _rebuild(home, build, previous)
+    for warning in index.facts["warnings"]:
+        log.warning("%s", warning)
+    return index
 
 
-@contextlib.contextmanager
-def cache_entry(key: Sequence[object]) -> Iterator[Path]:
-    """A folder of the cache, locked so that of many processes one fills it and the others wait."""
-    name = hashlib.sha256(ascii((_VERSION, *map(str, key))).encode()).hexdigest()[:24]
-    home = files.cache_dir().absolute() / "data" / name
+def _rebuild(home: Path, build: Callable[[IndexBuilder], None], previous: str) -> Index:
+    builder = IndexBuilder()
+    build(builder)
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        lock = (home / "lock").open("w")
+        index = builder.save(home)
+        current = {"folder": index.folder.name, "stamps": builder.stamps, "forbidden": builder.forbidden}
+        files.write_text(home / "current.json", json.dumps(current))
     except OSError as error:
-        log.warning("Cannot keep data indexes in %s (%s). Set JSSL_CACHE to a writable folder.", home.parent, error)
-        (home := Path(_scratch().name) / name).mkdir(exist_ok=True)
-        lock = (home / "lock").open("w")
-    with lock:
-        with contextlib.suppress(OSError):  # Without locks, each process builds the same index.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield home
-
-
-@functools.cache
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="jssl-index-")
+        raise UsageError(
+            f"Cannot write the data index to {home}: {error}. Set JSSL_CACHE to a folder with room."
+        ) from error
+    for old in home.iterdir():
+        with contextlib.suppress(OSError):  # Not a folder, or another process has just renamed or removed it.
+            if old.name not in (index.folder.name, previous) and old.stat().st_mtime < time.time() - _GRACE_SECONDS:
+                shutil.rmtree(old)
+    return index
 
 
 def _stamp(path: str | Path) -> list[int]:

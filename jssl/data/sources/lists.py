@@ -5,12 +5,15 @@ import collections
 import csv
 import dataclasses
 import functools
+import io
 import itertools
+import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from jssl.data.config import DataConfig
 from jssl.data.sources.base import choose_label, label_text
@@ -21,11 +24,15 @@ from jssl.errors import UsageError, require
 LIST_SUFFIXES = ("csv", "tsv", "txt", "lst", "list")
 
 _WHOLE_LINE, _SPACE, _COLONS = "line", "space", "::"  # Ways to split a line, beside the delimiters of CSV.
-_SPLITS = (",", ";", "\t", "|", _WHOLE_LINE, _COLONS, _SPACE)
+_DELIMITERS = (",", ";", "\t", "|")
+_SPLITS = (*_DELIMITERS, _WHOLE_LINE, _COLONS, _SPACE)
 _HEAD_LINES = 200
+_WATCHED_ROWS = 1000  # Of those that name no file: its disk may be mounted later.
 _PATH_HEADER = re.compile(r"(image|img|video|clip|file)?[ _-]?(file)?[ _-]?(path|name)?s?", re.IGNORECASE)
 _NO_LABEL = {"#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "-"}
 _PADDING = " \t\r\n\ufeff\u00a0\u200b\x1a"
+
+codecs.register_error("jssl.cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "surrogateescape"), e.end))  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,15 +55,18 @@ def open_list(path: Path, config: DataConfig, media: Media = IMAGES) -> FileSour
 
 def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) -> None:
     builder.watch(path)
-    encoding = _encoding(path)
     ignored: collections.Counter[str] = collections.Counter()
     label_of = functools.lru_cache(maxsize=2**16)(_label)
+    mention = re.compile(rf"\.({'|'.join(media.suffixes)})\b", re.IGNORECASE)
+    unclosed: list[str] = []
+    lost: list[list[str]] = []
     try:
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
+        with _open_text(path) as file:
             head = list(itertools.islice(_filled(file), _HEAD_LINES))
             layout = _find_layout(head, path, config, media, builder.notes)
             file.seek(0)
-            for row in itertools.islice(_rows(_filled(file), layout.split, media), layout.first_row, None):
+            rows = _rows(_filled(file), layout.split, path.parent, media, unclosed)
+            for row in itertools.islice(rows, layout.first_row, None):
                 name = _cell(row, layout.path)
                 if layout.backslashes:
                     name = name.replace("\\", "/")
@@ -67,43 +77,81 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
                 elif row != layout.header:
                     if not ignored:
                         builder.notes.append(f"the first row that names no {media.noun} is {ascii(row)[:200]}")
+                    if name and ignored.total() < _WATCHED_ROWS:
+                        builder.watch(locate(path.parent, name))
+                    if any(map(mention.search, row)):
+                        lost.append(row)
                     ignored[f"rows that name no {media.noun}"] += 1
-    except (csv.Error, UnicodeError) as error:
+    except csv.Error as error:
         raise UsageError(
             f"{path} cannot be read as a list after {len(builder)} entries: {error}. Check its quotes."
         ) from error
     builder.notes += count_note(ignored)
+    if unclosed:
+        builder.warnings.append(
+            f"{len(unclosed):,} rows of {path} open a quote and never close it, such as {ascii(unclosed[0])[:200]}. "
+            "They are read without that quote."
+        )
+    if lost:
+        builder.warnings.append(
+            f"{len(lost):,} rows of {path} are left out, since column {layout.path + 1} names no {media.noun} there, "
+            f"such as {ascii(lost[0])[:200]}. Check their quotes and separators."
+        )
 
 
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        head = file.read(4)
-        if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            return "utf-16"
-        if b"\0" in head:
-            return "utf-16-be" if head[0] == 0 else "utf-16-le"
-        file.seek(0)
-        try:
-            collections.deque(codecs.iterdecode(iter(lambda: file.read(2**20), b""), "utf-8"), maxlen=0)
-        except UnicodeDecodeError:
-            return "cp1252"  # What a spreadsheet on Windows writes unless told otherwise.
-    return "utf-8-sig"
+def _open_text(path: Path) -> TextIO:
+    """UTF-8 or UTF-16, by the first bytes. A byte that is not UTF-8 is Windows-1252, whatever the other bytes are."""
+    file = path.open("rb")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="jssl.cp1252")
 
 
-def _filled(lines: Iterable[str]) -> Iterator[str]:
-    return (line for line in lines if line.strip(_PADDING + ',;|"'))
+def _filled(lines: Iterable[str], also: str = "") -> Iterator[str]:
+    blank = f"{_PADDING},;|{also}"
+    return (line for line in lines if line.strip(blank))
 
 
-def _rows(lines: Iterable[str], split: str, media: Media) -> Iterator[list[str]]:
+def _rows(lines: Iterable[str], split: str, root: Path, media: Media, unclosed: list[str]) -> Iterator[list[str]]:
+    if split in _DELIMITERS:
+        records = _records(lines, split, root, unclosed)
+        return csv.reader(_filled(records, '"'), delimiter=split, skipinitialspace=True)
+    lines = _filled(lines, '"')
     if split == _WHOLE_LINE:
         return ([line] for line in lines)
     if split == _COLONS:
         return ([cell.strip(_PADDING + '"') for cell in line.rsplit(_COLONS, 1)] for line in lines)
-    if split == _SPACE:
-        endings = "|".join(media.suffixes)
-        pattern = re.compile(rf'(?:["“](.*?)["”]|(.*\.(?:{endings})))(?:\s+(.*))?', re.IGNORECASE)
-        return (_split_after_path(line, pattern) for line in lines)
-    return csv.reader(lines, delimiter=split, skipinitialspace=True)
+    endings = "|".join(media.suffixes)
+    pattern = re.compile(rf'(?:["“](.*?)["”]|(.*\.(?:{endings})))(?:\s+(.*))?', re.IGNORECASE)
+    return (_split_after_path(line, pattern) for line in lines)
+
+
+def _records(lines: Iterable[str], delimiter: str, root: Path, unclosed: list[str]) -> Iterator[str]:
+    """Joins the lines of a quoted cell. A quote that would swallow a line naming a file is a stray, and is removed."""
+    end, quoted = re.escape(delimiter), '(?:[^"]|"")*+'
+    opens = re.compile(rf'((?:(?: *"{quoted}"|(?! *"))[^{end}]*+{end})*+ *)"({quoted})')
+    closes = re.compile(rf'({quoted})"\s*?(?:{end}|$)')
+    opened, held = None, []
+
+    def without_quote(opened: re.Match[str]) -> list[str]:
+        unclosed.append(opened[0].strip())
+        return [opened[1] + opened[2], *held]
+
+    for line in lines:
+        if opened:
+            closing = closes.match(line)
+            cells = (closing[1] if closing else line).replace("\\", "/").split(delimiter)
+            opens_another = not closing and '"' in line.replace('""', "")
+            if opens_another or any(_is_file(root, cell.strip(_PADDING + '"')) for cell in cells):
+                yield from without_quote(opened)
+            elif closing:
+                line = "".join((opened[0], *held, line))
+            else:
+                held.append(line)
+                continue
+        opened, held = opens.fullmatch(line) if '"' in line else None, []
+        if not opened:
+            yield line
+    if opened:
+        yield from without_quote(opened)
 
 
 def _split_after_path(line: str, pattern: re.Pattern[str]) -> list[str]:
@@ -148,7 +196,7 @@ def _find_layout(lines: list[str], path: Path, config: DataConfig, media: Media,
     def exists(cell: str) -> bool:
         return any(_is_file(path.parent, _as_on_disk(path.parent, x)) for x in {cell, cell.replace("\\", "/")})
 
-    tables = {split: list(_rows(lines, split, media)) for split in _SPLITS}
+    tables = {split: list(_rows(lines, split, path.parent, media, [])) for split in _SPLITS}
     scores = {}
     for split, rows in tables.items():
         for column in range(min(max(map(len, rows), default=0), 64)):

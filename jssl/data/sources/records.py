@@ -1,12 +1,13 @@
 """ArrayRecord shards: those of `jssl pack`, and others whose records are image files or tf.train.Example messages."""
 
-import collections
 import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from google.protobuf import descriptor_pb2, message, message_factory, text_format
 
 from jssl.data.config import DataConfig
 from jssl.data.decode import sniff
@@ -120,43 +121,28 @@ def _entries(path: Path, config: DataConfig) -> Iterator[tuple[str, str | None]]
         yield from ((f"record {number}", label_text(label)) for number, label in enumerate(labels, start))
 
 
-def _unwrap(record: bytes) -> tuple[bytes, dict[str, Any]]:
+def _unwrap(record: bytes) -> tuple[bytes, dict[str, bytes | int]]:
     """The image in a record, and the first value of each feature if the record is a tf.train.Example."""
-    if record[:1] != b"\n":
-        return record, {}
-    features: dict[str, Any] = {}
     try:
-        for entry in map(_fields, _fields(_fields(record)[1][0])[1]):
-            kinds = _fields(entry[2][0])  # Field 1 is a list of bytes, and field 3 one of integers.
-            for kind in (1, 3):
-                for value in _fields(b"".join(kinds[kind]))[1][:1]:
-                    packed = kind == 3 and isinstance(value, bytes)
-                    number = _varint(value, 0)[0] if packed else value
-                    features[entry[1][0].decode()] = -1 if kind == 3 and number >= 2**63 else number
-    except (IndexError, TypeError, ValueError):
+        entries = _example_class().FromString(record).features.feature if record[:1] == b"\n" else ()
+    except message.DecodeError:
         return record, {}
-    images = {key: value for key, value in features.items() if isinstance(value, bytes) and sniff(value[:16])}
+    features = {x.key: values[0] for x in entries if (values := x.value.bytes_list.value or x.value.int64_list.value)}
+    images = {key: value for key, value in features.items() if isinstance(value, bytes) and sniff(value)}
     key = next((key for key in ("image", "image/encoded") if key in images), min(images, default=""))
     return images.get(key, record), features
 
 
-def _fields(message: bytes) -> dict[int, list[Any]]:
-    """One level of a protocol buffer. Its generated classes for tf.train.Example come only with TensorFlow."""
-    fields, at = collections.defaultdict(list), 0
-    while at < len(message):
-        tag, at = _varint(message, at)
-        if tag & 7 not in (0, 2):
-            raise ValueError("not a tf.train.Example")
-        value, at = _varint(message, at)
-        fields[tag >> 3].append(message[at : at + value] if tag & 7 else value)
-        at += value if tag & 7 else 0
-    return fields
-
-
-def _varint(message: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for i in range(10):
-        value |= (message[at + i] & 0x7F) << 7 * i
-        if message[at + i] < 0x80:
-            return value, at + i + 1
-    raise ValueError("not a protocol buffer")
+@functools.cache
+def _example_class() -> type[Any]:
+    """The parts of tf.train.Example that hold images and labels. Its generated class comes only with TensorFlow."""
+    schema = """name: "example.proto"
+    message_type {name: "Example" field {name: "features" number: 1 type_name: "Features"}}
+    message_type {name: "Features" field {name: "feature" number: 1 type_name: "Entry" label: LABEL_REPEATED}}
+    message_type {name: "Entry" field {name: "key" number: 1 type: TYPE_STRING}
+                                field {name: "value" number: 2 type_name: "Feature"}}
+    message_type {name: "Feature" field {name: "bytes_list" number: 1 type_name: "Bytes"}
+                                  field {name: "int64_list" number: 3 type_name: "Integers"}}
+    message_type {name: "Bytes" field {name: "value" number: 1 type: TYPE_BYTES label: LABEL_REPEATED}}
+    message_type {name: "Integers" field {name: "value" number: 1 type: TYPE_INT64 label: LABEL_REPEATED}}"""
+    return message_factory.GetMessages([text_format.Parse(schema, descriptor_pb2.FileDescriptorProto())])["Example"]

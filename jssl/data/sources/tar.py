@@ -7,6 +7,7 @@ import os
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from jssl.data.config import DataConfig
 from jssl.data.decode import SUFFIXES
@@ -16,6 +17,7 @@ from jssl.data.sources.index import IndexBuilder, ShardedSource, cached_index
 from jssl.errors import UsageError
 
 _LARGEST_LABEL = 2**20
+_MOST_PADDING = 2**20
 _SIDE_IMAGES = {"mask", "seg", "label", "labels", "depth", "thumb"}  # As in 0001.mask.png beside 0001.jpg.
 
 
@@ -39,7 +41,7 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
     labelled, top_folders = False, set()
     for shard, path in enumerate(paths):
         builder.watch(path)
-        for name, member, label in samples_in(path, config, ignored):
+        for name, member, label in samples_in(path, config, builder, ignored):
             builder.add(name, label, (shard, member.offset_data, member.size))
             labelled |= label is not None
             top_folders.add(name.partition("/")[0] if "/" in name else "")
@@ -50,22 +52,51 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
     builder.notes += count_note(ignored)
 
 
-def _members(path: Path) -> list[tarfile.TarInfo]:
-    try:
-        with tarfile.open(path, "r:", encoding="utf-8") as archive:
-            return archive.getmembers()
-    except tarfile.TarError as error:
-        raise UsageError(
-            f"{path} is not a whole, uncompressed tar file ({error}). Unpack it, or copy it again."
-        ) from error
+def _members(path: Path, builder: IndexBuilder) -> list[tarfile.TarInfo]:
+    """tarfile takes a damaged header, or a cut, for the archive's end. So what follows an end must be zeros, or
+    another archive that `cat` has joined on."""
+    members: list[tarfile.TarInfo] = []
+    with path.open("rb") as file:
+        while True:
+            start = file.tell()
+            try:
+                with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
+                    members += archive.getmembers()
+                if start and archive.offset == start:
+                    raise tarfile.ReadError("a damaged header")
+            except tarfile.TarError as error:
+                cause = f"{error} at byte {start:,}, after {len(members):,} members" if start else error
+                raise UsageError(
+                    f"{path} is not a whole, uncompressed tar file ({cause}). Unpack it, or copy it again."
+                ) from error
+            file.seek(archive.offset)
+            zeros, more = _skip_zeros(file)
+            # Two blocks of zeros end an archive. Many more are what a download leaves of a file that it never filled.
+            if not 2 * tarfile.BLOCKSIZE <= zeros <= _MOST_PADDING and (zeros or not more):
+                builder.warnings.append(
+                    f"{path} has no proper end after its {len(members):,} members, so it may have been cut short or "
+                    "damaged. Compare it with the original."
+                )
+            if not more:
+                return members
+
+
+def _skip_zeros(file: BinaryIO) -> tuple[int, bool]:
+    """Moves to the next block that holds anything. Returns the bytes passed, and whether there is such a block."""
+    start, rest = file.tell(), b""
+    while not rest and (chunk := file.read(2**16)):
+        rest = chunk.lstrip(b"\0")
+    zeros = (file.tell() - len(rest) - start) // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE
+    file.seek(start + zeros)
+    return zeros, bool(rest)
 
 
 def samples_in(
-    path: Path, config: DataConfig, ignored: collections.Counter[str]
+    path: Path, config: DataConfig, builder: IndexBuilder, ignored: collections.Counter[str]
 ) -> Iterator[tuple[str, tarfile.TarInfo, str | None]]:
     images: dict[str, tarfile.TarInfo] = {}
     labels: dict[str, str | None] = {}
-    for member in _members(path):
+    for member in _members(path, builder):
         name = member.name.removeprefix("./").lstrip("/")
         if member.isdir():
             continue
