@@ -52,7 +52,7 @@ def choose_checkpoint(config: RunConfig, folder: Path) -> str | None:
         if found:
             for step in checkpoint.steps(saved):
                 if step > int(found.name) and config.mode == "train":
-                    set_aside(saved / str(step))
+                    _set_aside(saved / str(step))
             return str(found)
     if not (source := config.checkpointing.resume_from):
         return None
@@ -68,7 +68,7 @@ def choose_checkpoint(config: RunConfig, folder: Path) -> str | None:
     return str(found)
 
 
-def set_aside(directory: Path) -> None:
+def _set_aside(directory: Path) -> None:
     target = directory.rename(workdir.unused_name(directory.with_name(f"{directory.name}.damaged")))
     logger.warning("Moved the damaged checkpoint to %s.", target)
 

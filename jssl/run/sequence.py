@@ -23,17 +23,26 @@ logger = logging.getLogger(__name__)
 _SHOWN = "config.json", "metrics.jsonl", "checkpoints", "export", page.NAME
 
 
-def in_turn(stages: list[Stage], root: Path) -> Generator[tuple[Stage, Path], None, None]:
-    """The stages that are left to run, with their links resolved, and their folders. Every process calls it."""
+def in_turn(stages: list[Stage], root: Path) -> Generator[tuple[Stage, Path, bool], None, None]:
+    """The stages that are left to run, with their links resolved, their folders, and whether those are claimed
+    already. Every process calls it."""
     stages = [step for stage in stages for step in _with_prerequisite(stage)]
     if len(stages) == 1 and not stages[0].name:
-        yield stages[0], root
+        yield stages[0], root, False
         return
+    with contextlib.ExitStack() as stack:
+        if is_claimed := not stages[0].config.train.smoke:  # A smoke run may go beside the real one.
+            cluster.on_first_process(lambda: stack.enter_context(workdir.claim(root, for_stages=bool(stages[-1].name))))
+        for stage in _remaining(stages, root):
+            yield stage, root / stage.name, is_claimed and not stage.name
+
+
+def _remaining(stages: list[Stage], root: Path) -> Iterator[Stage]:
     first = cluster.on_first_process(lambda: _find_current(stages, root))
     is_training = stages[0].config.mode == "train"
     if is_training:
         _rehearse(stages[first + 1 :])
-        cluster.on_first_process(lambda: _clear(stages[first + 1 :], root))
+        cluster.on_first_process(lambda: _clear(stages[first], stages[first + 1 :], root))
     for stage in stages[first : None if is_training else first + 1]:
         # This also holds the other processes back until the first has committed the last stage's checkpoint.
         sources = cluster.on_first_process(lambda stage=stage: _enter(stage, root))  # type: ignore[misc]
@@ -41,7 +50,7 @@ def in_turn(stages: list[Stage], root: Path) -> Generator[tuple[Stage, Path], No
             raise Preempted("Stopped between stages. Run the same command again to go on.")
         logger.info("Stage %s, in %s.", stage.name or "main", _folder(stage, root))
         values = trees.merged(schema.to_plain(stage.config), trees.unflatten(sources))
-        yield stage._replace(config=schema.build(stage.kind.Config, values)), root / stage.name
+        yield stage._replace(config=schema.build(stage.kind.Config, values))
         # The next stage needs the memory of this one's state and programs.
         jax.clear_caches()
         gc.collect()
@@ -113,19 +122,24 @@ def _rehearse(stages: list[Stage]) -> None:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
-def _clear(later: list[Stage], root: Path) -> None:
+def _clear(current: Stage, later: list[Stage], root: Path) -> None:
     """Starting afresh must not leave later stages of the old run for a rerun to resume."""
-    for folder in (_folder(stage, root) for stage in later):
-        if _has_begun(folder):
-            with workdir.claim(folder):
-                workdir.move_run_aside(folder)
+    begun = [folder for stage in later if _has_begun(folder := _folder(stage, root))]
+    with contextlib.ExitStack() as claims:
+        # All of them first: a job that was given a stage's own folder does not hold the run's.
+        for folder in [_folder(current, root), *begun] if begun else []:
+            if folder != root:
+                claims.enter_context(workdir.claim(folder))
+        for folder in begun:
+            workdir.move_run_aside(folder)
 
 
 def _enter(stage: Stage, root: Path) -> dict[str, str]:
@@ -145,10 +159,9 @@ def _enter(stage: Stage, root: Path) -> dict[str, str]:
             require(folder.is_dir(), f"{key} needs {folder}, which the stage {link.stage} did not keep. Name another.")
         sources[key] = f"{folder}{link.selectors}"
     if stage.name and not stage.is_prerequisite and stage.config.mode == "train" and not stage.config.train.smoke:
-        with contextlib.suppress(OSError):  # Not every file system has links, and the trainer reports a full disk.
-            root.mkdir(parents=True, exist_ok=True)
-            for name in _SHOWN:
-                if (root / name).is_symlink() or name == page.NAME:
+        for name in _SHOWN:
+            with contextlib.suppress(OSError):  # Not every file system has links, and the name may be the user's.
+                if workdir.is_link_to_stage(root / name) or name == page.NAME:
                     (root / name).unlink(missing_ok=True)
                 (root / name).symlink_to(Path(stage.name, name))
     return sources

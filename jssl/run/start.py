@@ -17,7 +17,7 @@ from jssl.config.run import RunConfig
 from jssl.errors import Preempted, UsageError, require
 from jssl.run import resume, sequence, stages
 from jssl.task import Inputs, TaskKind, TrainState
-from jssl.trainer import checkpoint, cluster, diagnostics, workdir
+from jssl.trainer import checkpoint, cluster, diagnostics, workdir, writers
 from jssl.trainer.failures import explained_failures
 from jssl.trainer.layout import Hardware
 from jssl.trainer.loop import Loop
@@ -32,19 +32,20 @@ SMOKE_STEPS = 3
 def train(
     config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str] | None, overrides: Mapping[str, str]
 ) -> Path:
-    """Trains or evaluates, and returns the work folder. Every process of the job calls it."""
+    """Trains or evaluates, and returns the folder that holds the results. Every process of the job calls it."""
     root = work_folder(config, workdir)
     # A job that was told to start afresh has done so already, and must not do it again after each pre-emption.
     requeued = {"checkpointing.resume": "true"} if is_requeued(root) else {}
     planned = stages.load(config, {**overrides, **requeued})
     for stage in planned:
         durations.resolve(stage.config, stage.config.train.steps)  # Only to check them early.
+        writers.load(stage.config.tracking)
     cluster.initialize(planned[0].config.cluster)
     logs.set_process(jax.process_index())
     with contextlib.closing(sequence.in_turn(planned, root)) as remaining:
-        for stage, folder in remaining:
-            _run_stage(stage.kind, stage.config, folder)
-    return root
+        for stage, folder, is_claimed in remaining:
+            _run_stage(stage.kind, stage.config, folder, is_claimed)
+    return folder / "smoke" if stage.config.train.smoke else root
 
 
 def work_folder(config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str] | None) -> Path:
@@ -56,17 +57,19 @@ def work_folder(config: ConfigDict | str | os.PathLike[str], workdir: str | os.P
     return Path("runs", Path(config).stem)
 
 
-def _run_stage(kind: TaskKind, config: RunConfig, folder: Path) -> None:
+def _run_stage(kind: TaskKind, config: RunConfig, folder: Path, is_claimed: bool) -> None:
     if config.train.smoke:
         config, folder = _smoke_config(config), folder / "smoke"
     with contextlib.ExitStack() as stack:
         keep_log = stack.enter_context(logs.transcript()) if jax.process_index() == 0 else None
         inputs, watchdog = kind.open(config, True), stopping.Watchdog()
         stack.enter_context(explained_failures())
-        if jax.process_count() > 1:
-            stack.enter_context(watchdog.watching(config.cluster.stall_timeout, f"process {jax.process_index()}"))
+        alone = jax.process_count() == 1
+        name = "the run" if alone else f"process {jax.process_index()}"
+        stack.enter_context(watchdog.watching(config.cluster.stall_timeout, name, alone=alone))
         hardware = cluster.find_hardware()
-        cluster.on_first_process(lambda: stack.enter_context(workdir.claim(folder)))
+        if not is_claimed:
+            cluster.on_first_process(lambda: stack.enter_context(workdir.claim(folder)))
         program, state, origin = _start(kind, inputs, config, hardware, folder)
         if keep_log:
             _prepare_folder(folder, program, is_new=not (origin and origin.is_own))
@@ -79,8 +82,7 @@ def _run_stage(kind: TaskKind, config: RunConfig, folder: Path) -> None:
             raise Preempted("Stopped while starting. Run the same command again to go on.")
         elapsed = origin.metadata["elapsed_seconds"] if origin and origin.stored else 0.0
         digests = resume.digests(program, state, resume.omitted_paths(program, origin))
-        loop = Loop(program, state, folder, watchdog, elapsed=elapsed, digests=digests)
-        stack.callback(loop.close)
+        loop = stack.enter_context(Loop(program, state, folder, watchdog, elapsed=elapsed, digests=digests))
         del state  # The loop owns it, and replaces it at every step.
         if config.mode == "train":
             loop.train()
@@ -103,31 +105,22 @@ def _smoke_config(config: RunConfig) -> RunConfig:
     return schema.replace(config, changes)
 
 
+@checkpoint.falling_back
 def _start(
     kind: TaskKind, inputs: Inputs, config: RunConfig, hardware: Hardware, folder: Path
 ) -> tuple[Program, TrainState, resume.Origin | None]:
     """Starts from the first of: the folder's own checkpoint, `resume_from`, initial weights, random weights."""
-    while True:
-        chosen = cluster.on_first_process(lambda: resume.choose_checkpoint(config, folder))
-        origin = resume.open_origin(Path(chosen), config, folder) if chosen else None
-        stored_group = origin.stored.get("train.group_size") if origin and config.mode == "train" else None
-        program = Program(inputs, resume.with_stored_choices(kind, inputs, config, origin), hardware, stored_group)
-        _check_purpose(program, origin, folder)
-        if origin is None:
-            return program, _at_first_step(program, program.make_state(optimizer=config.mode == "train")), None
-        resume.check_changes(kind, origin, program)
-        cluster.on_first_process(functools.partial(resume.check_retention, origin, program.config))
-        try:
-            state = resume.restore(origin, program)
-        except checkpoint.DamagedCheckpoint as error:
-            # Damage that the files' sizes do not show. Only the process that read the bad bytes knows of it.
-            has_earlier = origin.is_own and len(checkpoint.steps(origin.directory.parent)) > 1
-            if jax.process_count() > 1 or config.mode == "eval" or not has_earlier:
-                raise
-            logger.warning("%s", error)
-            resume.set_aside(origin.directory)
-            continue
-        return program, _at_first_step(program, state) if origin.is_earlier_stage else state, origin
+    chosen = cluster.on_first_process(lambda: resume.choose_checkpoint(config, folder))
+    origin = resume.open_origin(Path(chosen), config, folder) if chosen else None
+    stored_group = origin.stored.get("train.group_size") if origin and config.mode == "train" else None
+    program = Program(inputs, resume.with_stored_choices(kind, inputs, config, origin), hardware, stored_group)
+    _check_purpose(program, origin, folder)
+    if origin is None:
+        return program, _at_first_step(program, program.make_state(optimizer=config.mode == "train")), None
+    resume.check_changes(kind, origin, program)
+    cluster.on_first_process(functools.partial(resume.check_retention, origin, program.config))
+    state = resume.restore(origin, program)
+    return program, _at_first_step(program, state) if origin.is_earlier_stage else state, origin
 
 
 def _check_purpose(program: Program, origin: resume.Origin | None, folder: Path) -> None:

@@ -3,18 +3,25 @@
 import collections
 import contextlib
 import dataclasses
+import queue
+import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
 
-from jssl import data, sharding
-from jssl.errors import UsageError
+from jssl import data, sharding, stopping
+from jssl.errors import JsslError, Preempted, UsageError
 from jssl.task import Feed, Group
 from jssl.trainer.program import Program
 
-PREFETCH = 2
+PREFETCH = 2  # Batches that wait on the devices.
+# Batches that wait on the host. A process whose data fails needs one step to tell its peers, and one more, which they
+# have begun by the time that they hear.
+RESERVE = 2
+STALL_SHARE = 0.75  # Of cluster.stall_timeout, so that the run is saved before a watchdog ends it.
+STOP_SECONDS = 5.0  # How long a pre-emption waits for a batch.
+_TICK = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,41 +38,85 @@ class _Groups:
 
 
 class Batches:
-    """The batches of consecutive steps. If the task objects to the data, `objection` says why, and batches keep coming
-    so that all processes can stop at one step."""
+    """The batches of consecutive steps. If the data is bad, fails or stalls, `failure` says so, and enough batches keep
+    coming for all processes to stop at one step."""
 
     def __init__(self, program: Program, steps: range) -> None:
         self.program, self.steps = program, steps
-        self.objection: UsageError | None = None
+        self.failure: Exception | None = None
         self._indices_AG = program.layout.group_indices()[:, sharding.local_positions(program.layout.mesh)]
         self._indices_AG = self._indices_AG.reshape(program.layout.micro_steps, -1)
+        self._n_reserved = RESERVE if jax.process_count() > 1 else 0
+        self._reserve: collections.deque[tuple[int, Group]] = collections.deque()
+        self._ready: queue.SimpleQueue[Group | None] = queue.SimpleQueue()
+        self._room, self._handing_over = threading.Semaphore(PREFETCH + self._n_reserved), threading.Lock()
+        self._has_ended, self._has_begun = False, False
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Iterator[Group]]:
-        task, per_step = self.program.task, self._indices_AG.size
-        make = _Groups(task.feed, self.steps.start, tuple(self._indices_AG.ravel().tolist()))
-        sharing = self.program.processes_per_node
-        with (
-            data.stream(
-                make, len(self.steps) * per_step, self.program.inputs.workers, processes_per_host=sharing
-            ) as groups,
-            ThreadPoolExecutor(1, "batches") as thread,
-        ):
-            loads = (thread.submit(self._assemble, groups, step) for step in self.steps)
-            # Submitted now, so that the workers start while the step compiles.
-            ready: collections.deque[Future[Group]] = collections.deque(next(loads) for _ in self.steps[:PREFETCH])
-
-            def batches() -> Iterator[Group]:
-                while ready:
-                    batch = ready.popleft().result()
-                    if load := next(loads, None):
-                        ready.append(load)
-                    yield batch
-
+    def loading(self) -> Iterator[None]:
+        """The workers start now, while the step compiles."""
+        make = _Groups(self.program.task.feed, self.steps.start, tuple(self._indices_AG.ravel().tolist()))
+        count, workers = len(self.steps) * self._indices_AG.size, self.program.inputs.workers
+        with data.stream(make, count, workers, processes_per_host=self.program.processes_per_node) as groups:
+            # A daemon, so that a read that never returns cannot keep the process alive.
+            thread = threading.Thread(target=self._load, args=(groups,), name="jssl batches", daemon=True)
+            thread.start()
             try:
-                yield batches()
+                yield
             finally:
-                thread.shutdown(cancel_futures=True)
+                with self._handing_over:
+                    self._has_ended = True
+                self._room.release()
+                thread.join(STOP_SECONDS)
+
+    def take(self) -> Group | None:
+        """The next batch. None if, because of `failure`, there is none."""
+        limit, waited = STALL_SHARE * self.program.config.cluster.stall_timeout, 0.0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                batch = self._ready.get(timeout=_TICK)
+                self._has_begun = True
+                self._room.release()
+                return batch
+            waited += _TICK  # Not the clock, which also runs while the process is suspended.
+            if stopping.requested.is_set() and waited > STOP_SECONDS and (self._has_begun or not self._n_reserved):
+                self._end(Preempted("Stopped while waiting for data."))
+            elif waited > limit:
+                cause = f"The data has stalled: no batch has come for {limit:.0f} s."
+                self._end(JsslError(f"{cause} Check the storage that it is on, or raise cluster.stall_timeout."))
+
+    def _load(self, groups: Iterator[Group]) -> None:
+        try:
+            for step in self.steps:
+                self._room.acquire()
+                if self._has_ended:
+                    return
+                batch = self._assemble(groups, step)
+                with self._handing_over:
+                    if not self._has_ended:
+                        self._reserve.append((step, batch))
+                        self._hand_over(keep=self._n_reserved)
+        except Exception as error:
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _end(self, failure: Exception | None) -> None:
+        with self._handing_over:
+            if not self._has_ended:
+                self._has_ended, self.failure = True, self.failure or failure
+                try:
+                    self._hand_over(keep=0)
+                finally:
+                    self._ready.put(None)
+
+    def _hand_over(self, keep: int) -> None:
+        while len(self._reserve) > keep:
+            step, local = self._reserve.popleft()
+            shapes = self.program.batch_shapes(step).items()
+            self._ready.put(
+                {k: jax.make_array_from_process_local_data(x.sharding, local[k], x.shape) for k, x in shapes}
+            )
 
     def _assemble(self, groups: Iterator[Group], step: int) -> Group:
         shapes, leading = self.program.batch_shapes(step), self._indices_AG.shape
@@ -75,10 +126,7 @@ class Batches:
             try:
                 self.program.task.hooks.check_group(group)
             except UsageError as error:
-                self.objection = self.objection or error
+                self.failure = self.failure or error
             for name, array in local.items():
                 array[slot] = group[name]
-        return {
-            name: jax.make_array_from_process_local_data(shape.sharding, local[name], shape.shape)
-            for name, shape in shapes.items()
-        }
+        return local

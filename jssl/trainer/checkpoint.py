@@ -33,6 +33,7 @@ SIZES, CHECKSUMS = "sizes.json", "checksums.json"
 ENTRIES = "state", "meta", SIZES, CHECKSUMS, "_CHECKPOINT_METADATA", "commit_success.txt"
 _METADATA = "meta/metadata"
 _CHECKSUMMED = _METADATA, "state/_METADATA", "state/_sharding"
+_BAD_BYTES = "DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND"
 # What reading has shown to be wrong, by checkpoint, within a call of a `falling_back` function.
 _found_damaged: contextvars.ContextVar[Mapping[Path, str]] = contextvars.ContextVar("found_damaged")
 
@@ -174,11 +175,10 @@ def _noticing_damage(directory: Path) -> Iterator[None]:
         yield
     except Exception as error:  # Orbax and tensorstore report bad bytes through many types, plain Exception too.
         cause = root_cause(error)
-        if re.search("checksum|digest", cause, re.IGNORECASE):
-            raise DamagedCheckpoint(directory, "an array does not match its checksum") from error
-        if cause.startswith(("DATA_LOSS", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND")):
-            raise DamagedCheckpoint(directory, cause) from error
-        raise
+        if not (cause.startswith(_BAD_BYTES) or "can't decode" in cause):
+            raise
+        is_mismatch = cause.startswith("DATA_LOSS") and "Digest mismatch" in cause
+        raise DamagedCheckpoint(directory, "an array does not match its checksum" if is_mismatch else cause) from error
 
 
 def root_cause(error: BaseException) -> str:
@@ -187,4 +187,4 @@ def root_cause(error: BaseException) -> str:
         error = error.__cause__
     if reason := re.search(r"\[OS error \d+: (.*?)\]", str(error)):
         return reason[1]
-    return re.split(r"\n| \[source locations| \[tensorstore_spec", str(error))[0][:600] or type(error).__name__
+    return re.split(r"\n| \[source locations| \[tensorstore_spec", str(error))[0][:1000] or type(error).__name__

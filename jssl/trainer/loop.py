@@ -1,20 +1,23 @@
 """The training loop, and what happens between its steps."""
 
 import contextlib
+import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 
 from jssl import stopping
 from jssl.config import schema
+from jssl.config.durations import Duration
 from jssl.config.run import RunConfig
 from jssl.errors import JsslError, Preempted, UsageError
+from jssl.report.history import read_rows
 from jssl.task import Evaluation, Evaluator, Group, Metrics, TrainState
-from jssl.trainer import checkpoint, cluster, diagnostics, metrics, workdir
+from jssl.trainer import checkpoint, cluster, diagnostics, lease, metrics, workdir
 from jssl.trainer.batches import Batches
 from jssl.trainer.program import Program, flat_state
 from jssl.trainer.progress import Progress
@@ -32,6 +35,11 @@ PREEMPTED, BAD_DATA = 1, 2
 def how_to_resume(config: RunConfig) -> str:
     without = "" if config.checkpointing.resume else ", without checkpointing.resume=False,"
     return f"Run the same command again{without} to resume."
+
+
+def _reason_to_stop(data_failure: Exception | None) -> int:
+    is_bad = data_failure and not isinstance(data_failure, Preempted)
+    return BAD_DATA if is_bad else PREEMPTED * stopping.requested.is_set()
 
 
 class _InFlight(NamedTuple):
@@ -61,33 +69,35 @@ class Loop:
         self.progress = Progress(
             range(self.step, train.end if self.config.mode == "train" else 0), train.batch_size, elapsed
         )
+        self._saved = cluster.on_first_process(lambda: max(checkpoint.steps(self.saver.folder), default=None))
         self.record: metrics.Record | None = None
         if jax.process_index() == 0:
-            self.record = metrics.Record(folder, self.step if self.config.mode == "train" else None)
+            self.record = metrics.Record(folder, self.config, self.step)
         self._digests = digests
-        self._saved = cluster.on_first_process(lambda: max(checkpoint.steps(self.saver.folder), default=None))
         self._in_flight: _InFlight | None = None
         self._stop = 0
 
     def train(self) -> None:
         train = self.config.train
         self.saver.prune()
-        if self.step < train.end and jax.process_index() == 0:
-            self.task.hooks.on_start(self.folder, self.step)
+        if self.step < train.end and self.record:
+            with self.record.collecting(self.step):
+                self.task.hooks.on_start(self.folder, self.step)
         self._between_steps(resumed=True)
         source = Batches(self.program, range(self.step, train.end))
         if source.steps:
-            with source.open() as batches, contextlib.ExitStack() as profiler:
+            with source.loading(), contextlib.ExitStack() as profiler:
                 for _ in source.steps:
                     self._profile(profiler)
-                    self._take_step(batches, source)
+                    self._take_step(source)
                     self._between_steps()
-                    self._stop_if_asked(source.objection)
+                    self._stop_if_asked(source.failure)
         self.saver.wait()
         self.progress.close()
         logger.info("Finished at step %d, after %.0f s in all.", self.step, self.progress.elapsed)
         if self.record:
-            self.task.hooks.on_finish(self.folder, metrics.evaluation_rows(self.folder))
+            with self.record.collecting(self.step):
+                self.task.hooks.on_finish(self.folder, metrics.evaluation_rows(self.folder))
             self.record.report.conclude()
 
     def evaluate_only(self, export: bool) -> None:
@@ -97,12 +107,16 @@ class Loop:
         if self.record:
             self.record.report.conclude()
 
-    def close(self) -> None:
-        self.progress.close()
-        if self.record:
-            self.record.close()
+    def __enter__(self) -> "Loop":
+        return self
 
-    def _take_step(self, batches: Iterator[Group], source: Batches) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.progress.close()
+        self.saver.close()
+        if self.record:
+            self.record.close("finished" if error is None else "stopped" if isinstance(error, Preempted) else "failed")
+
+    def _take_step(self, source: Batches) -> None:
         """Starts a step, then reads the metrics of the one before, so that the device always has work."""
         self.watchdog.progress(f"at step {self.step}")
         if not self.program.hardware.is_gpu:
@@ -113,9 +127,16 @@ class Loop:
                 self.program.compiled(self.step)
                 self.program.seconds_at_peak(self.step)
         started = time.monotonic()
-        batch = next(batches)
-        wish = BAD_DATA if source.objection else PREEMPTED * stopping.requested.is_set()
-        signals = self.program.signals(wish, time.monotonic() - started)
+        self.watchdog.progress(f"waiting for the data of step {self.step}")
+        if (batch := source.take()) is None:
+            assert source.failure
+            # Several processes run out only before their first step: later, they stop on their reserve.
+            if jax.process_count() > 1 or self.step == source.steps.start:
+                raise source.failure
+            self._stop = _reason_to_stop(source.failure)
+            self._save_and_stop(source.failure)
+        self.watchdog.progress(f"at step {self.step}")
+        signals = self.program.signals(_reason_to_stop(source.failure), time.monotonic() - started)
         self.state, results = self.program.compiled(self.step)(self.state, batch, signals)
         self.step += 1
         self._read_metrics()
@@ -151,9 +172,9 @@ class Loop:
                 "rate, and run again to resume."
             )
 
-    def _is_due(self, period: Any) -> bool:
+    def _is_due(self, period: Duration) -> bool:
         train = self.config.train
-        return self.step == train.end or (period > 0 and (self.step - train.start) % period == 0)
+        return self.step == train.end or (int(period) > 0 and (self.step - train.start) % int(period) == 0)
 
     def _between_steps(self, resumed: bool = False) -> None:
         """Saves, evaluates and exports when that is due. On a resume it makes up for what a kill interrupted."""
@@ -191,7 +212,7 @@ class Loop:
 
     def _warn_of_unknown_goals(self) -> None:
         if self.record and self.config.checkpointing.best:
-            logged = {name for row in metrics.read_rows(self.folder) for name in row}
+            logged = {name for row in read_rows(self.folder) for name in row}
             for goal in self.config.checkpointing.best:
                 if goal.rpartition(":")[0] not in logged:
                     logger.warning("checkpointing.best holds %s, but metrics.jsonl has no such metric so far.", goal)
@@ -226,12 +247,20 @@ class Loop:
             self.saver.prune()
 
     def _inspect(self, names: list[str]) -> None:
-        for name in names:
-            self._measure(name, self.inspectors[name], lambda: self.watchdog.progress(f"inspecting step {self.step}"))
+        keep_going = functools.partial(self.watchdog.progress, f"inspecting step {self.step}")
+        try:
+            for name in names:
+                self._measure(name, self.inspectors[name], keep_going)
+        except (JsslError, OSError):
+            # No checkpoint comes before an inspection, which also reads the data. Peers would not know to save.
+            if jax.process_count() == 1 and self.step > self.config.train.start:
+                self._save()
+            raise
 
     def _measure(self, name: str, evaluator: Evaluator, keep_going: Callable[[], None]) -> None:
         mesh, per_node = self.program.layout.mesh, self.program.processes_per_node
-        scores = evaluator(Evaluation(self.state, mesh, per_node, keep_going, self.folder))
+        with self.record.collecting(self.step) if self.record else contextlib.nullcontext():
+            scores = evaluator(Evaluation(self.state, mesh, per_node, keep_going, self.folder))
         logger.info("step %d | %s", self.step, " | ".join(f"{key} {value:.5g}" for key, value in scores.items()))
         if self.record:
             mode = {"mode": "eval"} if self.config.mode == "eval" else {}
@@ -239,6 +268,7 @@ class Loop:
 
     def _export(self) -> None:
         self.watchdog.progress(f"exporting step {self.step}")
+        lease.check(self.folder)
         self.task.exporter.write(self.state, self.folder / "export" / str(self.step))
 
     def _keep_going(self) -> None:
@@ -247,16 +277,25 @@ class Loop:
             self.saver.wait()  # An evaluation comes after its step's save, and is made up for on resume.
             raise Preempted(f"Stopped while evaluating step {self.step}. {how_to_resume(self.config)}")
 
-    def _stop_if_asked(self, objection: UsageError | None) -> None:
+    def _stop_if_asked(self, data_failure: Exception | None) -> None:
         # Several processes act on what the step has told them all. One alone need not wait for that.
         alone = jax.process_count() == 1 and stopping.requested.is_set()
-        if not (self._stop or alone) or (self.step == self.config.train.end and self._stop != BAD_DATA):
-            return
+        if (self._stop or alone) and (self.step < self.config.train.end or self._stop == BAD_DATA):
+            self._save_and_stop(data_failure)
+
+    def _save_and_stop(self, data_failure: Exception | None) -> NoReturn:
         self._save()
         self.saver.wait()
-        if self._stop == BAD_DATA:
-            raise UsageError(next(filter(None, cluster.exchange(str(objection or "")[:2000]))))
-        raise Preempted(f"Saved step {self.step} and stopped. {how_to_resume(self.config)}")
+        saved = f"Saved step {self.step} and stopped. {how_to_resume(self.config)}"
+        if self._stop != BAD_DATA:
+            raise Preempted(saved)
+        is_mine = _reason_to_stop(data_failure) == BAD_DATA
+        own = (str(data_failure)[:2000], isinstance(data_failure, UsageError)) if is_mine else None
+        message, is_usage = next(filter(None, cluster.exchange(own)))
+        if data_failure and not isinstance(data_failure, JsslError):  # A bug, which needs its traceback.
+            logger.warning("%s", saved)
+            raise data_failure
+        raise (UsageError if is_usage else JsslError)(f"{message} {saved}") from data_failure
 
     def _profile(self, profiler: contextlib.ExitStack) -> None:
         if (window := self.config.train.profile_steps) and self.step in window:

@@ -1,51 +1,63 @@
-"""A run's record: metrics.jsonl, TensorBoard and the report."""
+"""A run's record: metrics.jsonl, the metrics writers and the report."""
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
-
 from jssl import files
+from jssl.config import schema
+from jssl.config.run import RunConfig
+from jssl.errors import JsslError
 from jssl.report.history import read_rows
 from jssl.report.live import Reporter
+from jssl.trainer import lease, workdir
+from jssl.trainer.writers import Row, RunInfo, Status, Writers
 
-Row = dict[str, Any]
 
-
-def evaluation_rows(workdir: Path) -> list[Row]:
+def evaluation_rows(folder: Path) -> list[Row]:
     """The run's own scores. Those of `mode=eval` may be of other data."""
-    return [row for row in read_rows(workdir) if "evaluator" in row and "mode" not in row]
+    return [row for row in read_rows(folder) if "evaluator" in row and "mode" not in row]
 
 
-def _line(row: Mapping[str, Any]) -> str:
-    return json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}) + "\n"
+def _finite(row: Mapping[str, Any]) -> Row:
+    return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
 
 
 class Record:
     """Only the first process has one."""
 
-    def __init__(self, workdir: Path, resumed_step: int | None) -> None:
-        """Rows after `resumed_step` are dropped, because the run is about to write them again."""
-        self.workdir, self._path = workdir, workdir / "metrics.jsonl"
-        if resumed_step is not None:
-            files.write_text(
-                self._path, "".join(_line(row) for row in read_rows(workdir) if row["step"] <= resumed_step)
-            )
-        purge = None if resumed_step is None else resumed_step + 1
-        self._board = SummaryWriter(str(workdir / "tensorboard"), purge_step=purge, flush_secs=30)
-        self.report = Reporter(workdir)
+    def __init__(self, folder: Path, config: RunConfig, step: int) -> None:
+        """In training, rows after `step` are dropped, because the run is about to write them again."""
+        self.folder, self._path = folder, folder / "metrics.jsonl"
+        kept = (row for row in read_rows(folder) if row["step"] <= step or config.mode != "train")
+        with files.atomic(self._path.resolve()) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in kept)
+        self.report = Reporter(folder)
+        run = RunInfo(workdir.run_id(folder), folder.resolve(), schema.to_plain(config), step)
+        self._writers = Writers(config.tracking, run)
 
     def write(self, row: Row) -> None:
+        lease.check(self.folder)
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(_line(row))
-        for name, value in row.items():
-            if name != "step" and isinstance(value, int | float) and math.isfinite(value):
-                self._board.add_scalar(name, value, row["step"])
+            file.write(json.dumps(_finite(row)) + "\n")
+        self._writers.write(_finite(row))
         self.report.see(row)
 
-    def close(self) -> None:
-        self.report.refresh()
-        self._board.close()
+    @contextlib.contextmanager
+    def collecting(self, step: int) -> Iterator[None]:
+        """Around whatever may write pictures and tables, which become the run's. The writers get the pictures."""
+        lease.check(self.folder)
+        with workdir.noting_outputs(self.folder, step) as written:
+            yield
+        for path in written:
+            if path.suffix == ".png":
+                self._writers.picture(path.parent.name if path.stem == str(step) else path.stem, step, path.absolute())
+
+    def close(self, status: Status) -> None:
+        with contextlib.suppress(JsslError):
+            lease.check(self.folder)
+            self.report.refresh()
+        self._writers.close(status)

@@ -125,8 +125,8 @@ def _note(workdir: Path, paths: list[Path]) -> None:
 
 
 def _run_files(workdir: Path) -> list[Path]:
-    if _is_link_to_stage(workdir / "config.json"):  # The stages keep their files, and only the links make way.
-        shown = [path for name in (*_OWN_NAMES, *_REPLACED) if _is_link_to_stage(path := workdir / name)]
+    if is_link_to_stage(workdir / "config.json"):  # The stages keep their files, and only the links make way.
+        shown = [path for name in (*_OWN_NAMES, *_REPLACED) if is_link_to_stage(path := workdir / name)]
         return shown + [path for path in workdir.glob("report.html") if path not in shown]
     # Checkpoints go first, and the newest last: an interrupted move leaves a run that can resume, or no checkpoint.
     found = [workdir / "checkpoints" / str(step) for step in checkpoint.steps(workdir / "checkpoints")]
@@ -140,7 +140,7 @@ def _run_files(workdir: Path) -> list[Path]:
     return found + [workdir / "train.log"] * bool(found and (workdir / "train.log").exists())
 
 
-def _is_link_to_stage(path: Path) -> bool:
+def is_link_to_stage(path: Path) -> bool:
     return path.is_symlink() and bool(re.fullmatch(rf"\w+/{path.name}", str(path.readlink())))
 
 

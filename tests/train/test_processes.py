@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from jssl.trainer import checkpoint
-from tests.support import ROOT, Job, arguments, column, rows, saved_arrays, train
+from tests.support import ROOT, Job, arguments, column, free_port, rows, saved_arrays, train
 from tests.train.conftest import EVALUATED, TOY
+from tests.train.test_checkpoints import flip
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +63,51 @@ def test_one_process_s_bad_data_is_seen_and_stops_all(tmp_path):
     with Job(tmp_path / "run", {"bad_data_step": 6}, config=TOY, processes=2) as job:
         assert job.wait() == [2, 2], job.output
     assert "(process 1): Too many bad images" in job.output
+
+
+def test_two_processes_save_when_one_loses_its_data_and_resume_past_damage(tmp_path):
+    whole, folder = train(tmp_path / "whole", config=TOY), tmp_path / "crops=[224,96]"
+    with Job(folder, {"lost_step": 7}, config=TOY, processes=2) as job:
+        assert job.wait() == [2, 2], job.output
+    first, last = checkpoint.steps(folder / "checkpoints")
+    assert first == 4 and job.output.count(f"No image can be read. Saved step {last} and stopped.") == 2
+    assert last == rows(folder)[-1]["step"]
+    for path in folder.glob(f"checkpoints/{last}/state/d/*"):
+        flip(path, path.stat().st_size // 2)
+    with Job(folder, config=TOY, processes=2) as job:
+        assert job.wait() == [0, 0], job.output
+    assert "Resuming from step 4" in job.output and (folder / "checkpoints" / f"{last}.damaged-1").is_dir()
+    np.testing.assert_allclose(column(rows(folder)), column(whole), rtol=1e-5)
+
+
+SHARED_READ = """
+import pathlib, sys, jax, numpy as np
+address, rank, folder = sys.argv[1], int(sys.argv[2]), pathlib.Path(sys.argv[3])
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate")
+from jssl.trainer import checkpoint, cluster
+from tests.train.test_checkpoints import KERNEL, CheckpointConfig, Retention, Saver, flip_in
+halves = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+saver = Saver(folder, Retention(CheckpointConfig(), 0), 200)
+for step in 1, 2:
+    saver.save(step, {"kernel": jax.make_array_from_callback(KERNEL.shape, halves, (KERNEL * step).__getitem__)}, {})
+saver.close()
+cluster.on_first_process(lambda: flip_in(folder / "2" / "state" / "ocdbt.process_1", KERNEL[16:] * 2))
+shapes = {"kernel": jax.ShapeDtypeStruct(KERNEL.shape, KERNEL.dtype, sharding=halves)}
+found = checkpoint.falling_back(lambda: checkpoint.read_arrays(checkpoint.locate(folder), shapes))()
+np.testing.assert_equal(np.asarray(found["kernel"].addressable_data(0)), np.split(KERNEL, 2)[rank])
+"""
+
+
+def test_all_processes_fall_back_from_a_bit_that_only_one_reads(tmp_path):
+    (folder := tmp_path / "checkpoints").mkdir()
+    address, environment = f"127.0.0.1:{free_port()}", os.environ | {"JAX_PLATFORMS": "cpu"}
+    commands = [[sys.executable, "-c", SHARED_READ, address, str(rank), folder] for rank in range(2)]
+    processes = [subprocess.Popen(command, cwd=ROOT, env=environment) for command in commands]
+    try:
+        assert [process.wait(200) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):

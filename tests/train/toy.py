@@ -30,6 +30,8 @@ class ToyConfig(RunConfig):
     nan_steps: tuple[int, ...] = ()
     huge_steps: tuple[int, ...] = ()
     bad_data_step: int | None = None
+    lost_step: int | None = None  # From then on, the last group of each batch cannot be read.
+    stalled_step: int | None = None  # Its last group never comes.
     scores: tuple[float, ...] = ()  # By step. None of them: no evaluator.
 
 
@@ -46,6 +48,9 @@ class Feed:
     def group(self, step, index):
         if self.config.slow_until and not Path(self.config.slow_until).exists():
             time.sleep(0.1)
+        if (index + 1) * self.config.train.group_size == self.config.train.batch_size:
+            require(self.config.lost_step is None or step < self.config.lost_step, "No image can be read.")
+            time.sleep(3600 * (step == self.config.stalled_step))
         x = np.random.default_rng([self.config.data_seed, step, index]).standard_normal(self.spec(0)["x"].shape)
         factor = np.nan if step in self.config.nan_steps else 30 if step in self.config.huge_steps else 1
         return {"x": x * factor, "step": step}
