@@ -7,13 +7,12 @@ python -m jssl.main --config=configs/distill_convnext.py --config.data.path=FOLD
 from ml_collections import ConfigDict
 
 import jssl
-from jssl.config.run import AtMost
 
 
 def get_config() -> ConfigDict:
     config = jssl.base_config("vitl")
     config.distillation.update(enabled=True, full_cfg_path="vitl")
-    config.train.update(steps=625_000, batch_size=4096, group_size=AtMost(32), micro_batch_size=AtMost(32))
+    config.train.update(steps=625_000, batch_size=4096, group_size=jssl.AtMost(32), micro_batch_size=jssl.AtMost(32))
     config.student.update(arch="convnext_tiny", drop_path_rate=0.0)
     config.crops.update(global_crops_size=512, local_crops_size=224)
     config.optim.update(layerwise_decay=1.0, freeze_last_layer_steps="0.2%")

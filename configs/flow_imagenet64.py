@@ -5,14 +5,13 @@ python -m jssl.main --config=configs/flow_imagenet64.py --config.data.path=FOLDE
 
 from ml_collections import ConfigDict
 
-from jssl.config.loading import to_config_dict
-from jssl.tasks.flow.config import FlowConfig
+import jssl
 
 PASS = 625  # Steps in one pass over ImageNet.
 
 
 def get_config() -> ConfigDict:
-    config = to_config_dict(FlowConfig())
+    config = jssl.base_config("task:flow")
     config.model.update(image_size=64, num_classes=1000)
     config.train.update(steps=921 * PASS, batch_size=2048)
     config.optim.update(lr=1e-4, lr_schedule="linear")

@@ -6,9 +6,8 @@ python -m jssl.main --config=configs/knn.py --config.encoder=SOURCE \\
 
 from ml_collections import ConfigDict
 
-from jssl.config.loading import to_config_dict
-from jssl.tasks.scoring.config import KnnConfig
+import jssl
 
 
 def get_config() -> ConfigDict:
-    return to_config_dict(KnnConfig())
+    return jssl.base_config("task:knn")

@@ -6,14 +6,13 @@ python -m jssl.main --config=configs/probe_image.py --config.encoder=facebook/di
 
 from ml_collections import ConfigDict
 
-from jssl.config.loading import to_config_dict
-from jssl.config.run import AtMost
-from jssl.tasks.probe.config import ProbeConfig
+import jssl
 
 
 def get_config() -> ConfigDict:
-    config = to_config_dict(ProbeConfig(media="image"))
-    config.train.update(batch_size=1024, group_size=AtMost(16), micro_batch_size=AtMost(64))
+    config = jssl.base_config("task:probe")
+    config.media = "image"
+    config.train.update(batch_size=1024, group_size=jssl.AtMost(16), micro_batch_size=jssl.AtMost(64))
     config.evaluation.batch_size = 64
     config.augment.horizontal_flips = True
     config.probe.heads = [{"lr": 1e-3, "weight_decay": 1e-3, "final_weight_decay": 0.0}] + [

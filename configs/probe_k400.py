@@ -7,11 +7,10 @@ python -m jssl.main --config=configs/probe_k400.py --config.encoder=SOURCE \
 from ml_collections import ConfigDict
 
 import jssl
-from jssl.config.run import AtMost
 
 
 def get_config() -> ConfigDict:
     config = jssl.base_config("probe_video")
     config.clips.update(num_segments=8, resolution=256)
-    config.train.micro_batch_size = AtMost(1)  # An image encoder gives 32,768 tokens a video.
+    config.train.micro_batch_size = jssl.AtMost(1)  # An image encoder gives 32,768 tokens a video.
     return config

@@ -6,12 +6,11 @@ python -m jssl.main --config=configs/probe_video.py --config.encoder=facebook/di
 
 from ml_collections import ConfigDict
 
-from jssl.config.loading import to_config_dict
-from jssl.tasks.probe.config import ProbeConfig
+import jssl
 
 
 def get_config() -> ConfigDict:
-    config = to_config_dict(ProbeConfig())
+    config = jssl.base_config("task:probe")
     config.clips.num_views_per_segment = 3
     config.probe.heads = [
         {"lr": lr, "weight_decay": decay} for decay in (0.01, 0.1, 0.4, 0.8) for lr in (5e-3, 3e-3, 1e-3, 3e-4, 1e-4)

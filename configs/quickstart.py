@@ -6,13 +6,12 @@ python -m jssl.main --config=configs/quickstart.py
 from ml_collections import ConfigDict
 
 import jssl
-from jssl.config.run import AtMost
 
 
 def get_config() -> ConfigDict:
     config = jssl.base_config("vitl")
     config.data.path = "sample:fashion-mnist/train"
-    config.train.update(steps=1000, batch_size=32, group_size=AtMost(32), micro_batch_size=AtMost(32))
+    config.train.update(steps=1000, batch_size=32, group_size=jssl.AtMost(32), micro_batch_size=jssl.AtMost(32))
     config.train.scan_layers = False  # Three blocks compile quickly, and a CPU runs them a tenth faster unrolled.
     config.student.update(embed_dim=96, depth=3, num_heads=3, patch_size=4, layerscale=1.0, drop_path_rate=0.1)
     for head in config.dino, config.ibot:

@@ -6,12 +6,11 @@ python -m jssl.main --config=configs/vit7b.py --config.data.path=FOLDER
 from ml_collections import ConfigDict
 
 import jssl
-from jssl.config.run import AtMost
 
 
 def get_config() -> ConfigDict:
     config = jssl.base_config("vitl")
-    config.train.update(steps=1_000_000, batch_size=4096, group_size=AtMost(16), micro_batch_size=AtMost(16))
+    config.train.update(steps=1_000_000, batch_size=4096, group_size=jssl.AtMost(16), micro_batch_size=jssl.AtMost(16))
     config.train.remat = "matmuls"
     config.student.update(arch="vit_7b", ffn_layer="swiglu64", norm_layer="layernormbf16", drop_path_rate=0.4)
     config.student.update(n_storage_tokens=4, qkv_bias=False, mask_k_bias=True, untie_global_and_local_cls_norm=True)

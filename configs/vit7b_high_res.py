@@ -7,12 +7,13 @@ python -m jssl.main --config=configs/vit7b_high_res.py --config.data.path=FOLDER
 from ml_collections import ConfigDict
 
 import jssl
-from jssl.config.run import AtMost
 
 
 def get_config() -> ConfigDict:
     config = jssl.base_config("vit7b_gram")
-    config.train.update(steps=30_000, first_step=0, batch_size=2048, group_size=AtMost(8), micro_batch_size=AtMost(8))
+    config.train.update(
+        steps=30_000, first_step=0, batch_size=2048, group_size=jssl.AtMost(8), micro_batch_size=jssl.AtMost(8)
+    )
     config.schedules.lr.update(start=0.0, peak=0.0, end=1.25e-5, cosine_steps="33.3333%")
     config.crops.update(
         global_crops_size=(512, 768, 768, 768, 768),
@@ -23,6 +24,6 @@ def get_config() -> ConfigDict:
     config.gram.update(loss_weight=1.5, rep_update=False)
     config.gram.loss_weight_schedule = None
     config.dino.local_loss_weight_schedule.update(start=0.5, peak=0.5)
-    config.dino.update(koleo_loss_distributed=True, koleo_distributed_loss_group_size=AtMost(16))
+    config.dino.update(koleo_loss_distributed=True, koleo_distributed_loss_group_size=jssl.AtMost(16))
     config.checkpointing.period = 250
     return config

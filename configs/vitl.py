@@ -5,12 +5,11 @@ python -m jssl.main --config=configs/vitl.py --config.data.path=FOLDER
 
 from ml_collections import ConfigDict
 
-from jssl.config.loading import to_config_dict
-from jssl.tasks.dino.config import DinoConfig
+import jssl
 
 
 def get_config() -> ConfigDict:
-    config = to_config_dict(DinoConfig())
+    config = jssl.base_config("task:dino")
     config.student.arch = "vit_large"
     config.student.drop_path_rate = 0.3
     config.train.steps = 125_000

@@ -1,21 +1,86 @@
 """DINOv3 self-supervised training in JAX.
 
-The public interface is `load`, `base_config`, the command line and the config keys. Every other module is internal.
+The public interface is the names in `__all__`, the command line and the config keys. Every submodule is internal.
 """
+
+from __future__ import annotations
 
 import importlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING
+
+from jssl import logs, stopping
+from jssl.errors import JsslError, Preempted, UsageError
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+    from jssl.api import Backbone, LossTerm, Method, StudentPass, TeacherPass, WholeBatch
+    from jssl.config.run import AtMost
+    from jssl.data.sample import Sample
+    from jssl.run.result import Run
+    from jssl.weights.encoder import Encoder
 
 __version__ = "0.1.0"
-__all__ = ["base_config", "load"]
+__all__ = [
+    "AtMost",
+    "Backbone",
+    "Encoder",
+    "JsslError",
+    "LossTerm",
+    "Method",
+    "Preempted",
+    "Run",
+    "Sample",
+    "StudentPass",
+    "TeacherPass",
+    "UsageError",
+    "WholeBatch",
+    "base_config",
+    "load",
+    "train",
+]
+# Importing JAX takes seconds, so each of these is imported when it is first used.
+_HOMES = {
+    **dict.fromkeys(["Backbone", "LossTerm", "Method", "StudentPass", "TeacherPass", "WholeBatch"], "api"),
+    "AtMost": "config.run",
+    "Encoder": "weights.encoder",
+    "Run": "run.result",
+    "Sample": "data.sample",
+}
 
 
-def load(source: str | os.PathLike[str], **options: Any) -> Any:
-    """A jitted encoder from a work folder, an export, a weights file or a Hugging Face hub name."""
-    return importlib.import_module("jssl.weights").load(os.fspath(source), **options)
+def train(config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str] | None = None) -> Run:
+    """Trains, resumes or evaluates, as `jssl train` does. `config` is a ConfigDict, or anything that `--config` takes.
+
+    Bad input raises UsageError. SIGTERM or Ctrl-C saves the run and raises Preempted.
+    """
+    with stopping.listen(may_exit=False), logs.start(defer=True):
+        folder = importlib.import_module("jssl.run.start").train(config, workdir, {})
+    return importlib.import_module("jssl.run.result").Run(folder.absolute())
 
 
-def base_config(name: str | os.PathLike[str]) -> Any:
-    """The ConfigDict of a shipped config, such as `vitl`, or of a Python or YAML file, for another to build on."""
-    return importlib.import_module("jssl.tasks").read(os.fspath(name))
+def load(source: str | os.PathLike[str], *, dtype: str = "fp32") -> Encoder:
+    """A jitted encoder from a work folder, an export, a weights file or a Hugging Face hub name.
+
+    `dtype` (fp32, bf16 or fp16) is what the network computes in. Features are float32 in any case.
+    """
+    return importlib.import_module("jssl.weights").load(os.fspath(source), dtype=dtype)
+
+
+def base_config(name: str | os.PathLike[str]) -> ConfigDict:
+    """For a config to build on: a shipped one such as `vitl`, a file that `--config` takes, or a task's defaults such
+    as `task:dino`."""
+    return importlib.import_module("jssl.tasks").read(name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # A checker would otherwise take any name for one of these.
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'jssl' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"jssl.{_HOMES[name]}"), name)

@@ -37,11 +37,12 @@ class Backbone:
         return self._module.config.channels
 
     def __call__(
-        self, params: Tree, crops_GCHWC: jax.Array, masks_GCP: jax.Array | None = None, keys_G: jax.Array | None = None
+        self, params: Tree, crops: jax.Array, masks: jax.Array | None = None, keys: jax.Array | None = None
     ) -> Features:
-        """Masked patches are replaced by the mask token. With keys, it applies stochastic depth and RoPE's jitter."""
-        draws = Draws() if keys_G is None else self._module.draw(keys_G, crops_GCHWC.shape[1])
-        return self._module.apply({"params": params}, [View(crops_GCHWC, masks_GCP, draws)], method="views")[0]  # type: ignore[return-value]
+        """`crops` is [G, C, H, W, channels]. Patches where `masks` [G, C, P] is true are replaced by the mask token.
+        With `keys` [G], it applies stochastic depth and RoPE's augmentation."""
+        draws = Draws() if keys is None else self._module.draw(keys, crops.shape[1])
+        return self._module.apply({"params": params}, [View(crops, masks, draws)], method="views")[0]  # type: ignore[return-value]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -27,13 +27,30 @@ class _Console(logging.Handler):
 _console = _Console()
 
 
-def start() -> None:
-    _logger.addHandler(_console)
-    _logger.setLevel(logging.INFO)
-    _logger.propagate = False  # absl gives the root logger a handler of its own.
-    # Orbax logs a traceback for each failure that it also raises.
-    logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+def start(*, defer: bool = False) -> contextlib.ExitStack:
+    """Shows the log on the terminal until the returned context ends, which puts all logging back as it was.
+
+    With `defer`, a program that has set up logging of its own gets the lines through that.
+    """
+    undo, root, absl = contextlib.ExitStack(), logging.getLogger(), logging.getLogger("absl")
+    undo.callback(setattr, root, "handlers", list(root.handlers))  # absl gives the root logger a handler of its own.
+    undo.callback(setattr, _logger, "propagate", _logger.propagate)
+    undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+    undo.callback(_logger.setLevel, _logger.level)
+    undo.callback(absl.removeFilter, _is_not_a_traceback)
+    if not (defer and _logger.hasHandlers()):
+        _logger.addHandler(_console)
+        _logger.propagate = False
+        undo.callback(_logger.removeHandler, _console)
+    _logger.setLevel(_logger.level or logging.INFO)
+    absl.addFilter(_is_not_a_traceback)
     sys.unraisablehook = _report_unraisable
+    return undo
+
+
+def _is_not_a_traceback(record: logging.LogRecord) -> bool:
+    """Orbax logs a traceback for each failure that it also raises."""
+    return not record.exc_info
 
 
 def _report_unraisable(problem: Any) -> None:

@@ -31,6 +31,11 @@ class RankedConfig(ConfigDict):
         super().__setitem__(key, value)
         vars(self).setdefault("_ranks", {})[key] = RankedConfig.rank
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A ConfigDict copies itself by assigning each key again."""
+        super().__setstate__(state)
+        vars(self)["_ranks"] = dict(state.get("_ranks", {}))
+
 
 def inherited(values: Mapping[str, Any]) -> ConfigDict:
     """A config in which the user has set nothing yet."""

@@ -1,0 +1,30 @@
+"""A run as `jssl.train` returns it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from jssl import weights
+from jssl.report import history
+from jssl.report.verdict import Verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """It holds nothing but the work folder, and reads that when asked."""
+
+    workdir: Path
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl."""
+        return list(history.read_rows(self.workdir))
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """How the last k-NN score compares with the first. None without two scores."""
+        return history.read_verdict(self.workdir)
+
+    def encoder(self, *, dtype: str = "fp32") -> weights.Encoder:
+        """The moving average at the newest checkpoint, as `jssl.load(run.workdir)` gives it."""
+        return weights.load(self.workdir, dtype=dtype)
