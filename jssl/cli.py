@@ -14,6 +14,7 @@ from jssl.errors import JsslError, Preempted
 # A command is a module of jssl.commands with `add_arguments(parser)` and `run(args)`. Only the chosen one is imported.
 COMMANDS = {
     "train": "train a model, resume its run, or evaluate it",
+    "configs": "list the shipped configs, or explain the keys of one",
     "plan": "estimate a run's memory and time, without a GPU",
     "pack": "copy images from any sources into shards that are quick to read",
     "bench": "measure the speed of the step, the input pipeline or embedding",

@@ -25,22 +25,24 @@ def require_positive(config: object, section_name: str, *keys: str) -> None:
 
 @settings
 class TrainConfig:
-    steps: int = 125_000
+    steps: int = 125_000  # The length of the run. Setting it clears an inherited `passes`.
     passes: float | None = None  # Sizes the run in passes over the data, in place of `steps`.
     planned_steps: int | None = None  # What "10%" is a share of. None: `steps` at the run's first start.
     first_step: int | Literal["inherit"] = 0  # Where schedules start. "inherit": at `checkpointing.resume_from`.
-    batch_size: int = 2048  # Over all devices.
+    batch_size: int = 2048  # The images of a step, over all devices.
     group_size: int = AtMost(64)  # Images that share masks' sizes, stochastic depth, KoLeo and so on.
     micro_batch_size: int = AtMost(64)  # Images on one device at a time.
-    seed: int = 0
-    log_every: int = 10
+    seed: int = 0  # Of the initial weights, the order of the data and every random draw.
+    log_every: int = 10  # The steps between rows of metrics.jsonl.
     max_loss: float | None = None  # A larger loss counts as not finite.
     smoke: bool = False  # Three steps, a save and a tiny evaluation, in the work folder's `smoke/`.
     profile_steps: tuple[int, int] | None = None  # Traces the steps from the first up to the second.
 
+    # What the backward pass recomputes to save memory: nothing, all but the matrix products, or whole blocks.
     remat: Literal["none", "matmuls", "full"] = "none"
-    scan_layers: bool | None = None  # None: scan, except on GPUs with `remat` none, where unrolled blocks are faster.
-    attention: Literal["auto", "cudnn", "xla"] = "auto"
+    # Compiles the blocks as a loop. None: yes, except on GPUs with `remat` none, where unrolled blocks are faster.
+    scan_layers: bool | None = None
+    attention: Literal["auto", "cudnn", "xla"] = "auto"  # Whose attention runs. auto: cuDNN's, where it can.
     # jssl's own GPU kernels. auto: those that have been timed on this family of GPUs, and won.
     kernels: Literal["auto", "on", "off"] = "auto"
     # The same choice for single kernels, by name, which wins over `kernels`.
@@ -48,6 +50,7 @@ class TrainConfig:
     # Which of a kernel's tilings to use, by kernel. `jssl bench kernels` prints the fastest.
     kernel_tiling: dict[str, int] = dataclasses.field(default_factory=dict)
     deterministic: bool = False  # Repeatable GPU kernels, at some cost in speed.
+    # The compiler's options for the step, which win over jssl's own.
     xla_options: dict[str, bool | int | str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -74,7 +77,7 @@ class PrecisionConfig:
     # fp32 on the CPU.
     param_dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"  # What gradients are summed in across devices.
-    matmul_precision: Literal["default", "highest"] = "default"  # highest: no TF32 in float32 products.
+    matmul_precision: Literal["default", "highest"] = "default"  # highest keeps TF32 out of float32 products.
 
     @property
     def for_jax(self) -> str | None:
@@ -94,14 +97,12 @@ class ShardingConfig:
 
 @settings
 class ClusterConfig:
-    """Slurm needs none of the first four."""
-
-    coordinator: str | None = None  # HOST:PORT of process 0.
-    num_processes: int | None = None
-    process_id: int | None = None
+    coordinator: str | None = None  # HOST:PORT of process 0. Slurm needs neither this nor the next three.
+    num_processes: int | None = None  # The number of processes in the job.
+    process_id: int | None = None  # This process's number, from 0.
     local_devices: tuple[int, ...] | None = None  # This process's GPUs. None: all that it sees.
     heartbeat_timeout: int = 100  # Seconds until a dead process ends the job.
-    stall_timeout: int = 1800  # Seconds without progress until a job of several processes ends.
+    stall_timeout: int = 1800  # Seconds without progress until the job ends.
 
     def __post_init__(self) -> None:
         require_positive(self, "cluster", "num_processes", "heartbeat_timeout", "stall_timeout")
@@ -121,12 +122,12 @@ class ClusterConfig:
 
 @settings
 class CheckpointConfig:
-    period: Duration = 3750  # 0: only at the end, before evaluations and when pre-empted.
-    max_to_keep: int | None = 3  # None keeps all.
-    keep_every: Duration | None = None
-    keep_steps: tuple[Duration, ...] = ()  # Counted from `train.first_step`.
+    period: Duration = 3750  # Between saves. 0: only at the end, before evaluations and when pre-empted.
+    max_to_keep: int | None = 3  # The number of newest checkpoints that are kept. None keeps all.
+    keep_every: Duration | None = None  # Checkpoints at multiples of this are saved, and kept for good.
+    keep_steps: tuple[Duration, ...] = ()  # More steps to keep for good, counted from `train.first_step`.
     best: tuple[str, ...] = ()  # Keeps the best checkpoint by each of these, such as "knn_top1:max".
-    export_period: Duration = 12_500  # 0: only at the end.
+    export_period: Duration = 12_500  # Between exports to `export/`. 0: only at the end.
     resume: bool = True  # False starts afresh, and moves the folder's earlier run to `previous/`.
     resume_from: str | None = None  # Another run or checkpoint to go on from, while this folder has no checkpoint.
     allow_changes: tuple[str, ...] = ()  # Keys that may differ on resume although they change the run.
@@ -145,17 +146,17 @@ class CheckpointConfig:
 
 @settings
 class EvaluationSet:
-    train_path: str
-    val_path: str
+    train_path: str  # The labelled images to learn from.
+    val_path: str  # The labelled images to score.
 
 
 @settings
 class EvaluationConfig:
-    period: Duration = 12_500  # 0: off. Otherwise also at the first step and at the end.
-    train_path: str = ""  # Labelled data. Empty: `data.path`.
-    val_path: str = ""  # Empty: no evaluation.
-    sets: dict[str, EvaluationSet] = dataclasses.field(default_factory=dict)  # More of them, by name.
-    batch_size: int = 128  # On one device.
+    period: Duration = 12_500  # Between evaluations, which also come at the first step and the last. 0: off.
+    train_path: str = ""  # The labelled images to learn from. Empty: `data.path`.
+    val_path: str = ""  # The labelled images to score. Empty: no evaluation.
+    sets: dict[str, EvaluationSet] = dataclasses.field(default_factory=dict)  # More such pairs, by name.
+    batch_size: int = 128  # The images that one device scores at a time.
     max_images: int | None = None  # Uses a fixed sample of this many images from each set.
 
     def __post_init__(self) -> None:
@@ -168,8 +169,8 @@ class EvaluationConfig:
 
 @settings
 class RunConfig:
-    task: str
-    mode: Literal["train", "eval"] = "train"
+    task: str  # What is trained or scored, which decides the other keys. A shipped config sets it.
+    mode: Literal["train", "eval"] = "train"  # eval scores and exports the newest checkpoint, and trains nothing.
     train: TrainConfig = section(TrainConfig)
     compute_precision: PrecisionConfig = section(PrecisionConfig)
     sharding: ShardingConfig = section(ShardingConfig)

@@ -31,6 +31,7 @@ class DinoLossConfig(HeadConfig):
     loss_weight: float = 1.0  # Multiplies the DINO term.
     global_ignore_diagonal: bool = True  # A global view is not compared with the teacher's copy of itself.
     reweight_dino_local_loss: bool = False  # Multiplies the local crops' part by `local_loss_weight_schedule`.
+    # The weight of the local crops' part, if `reweight_dino_local_loss` is set.
     local_loss_weight_schedule: ScheduleConfig = section(ScheduleConfig, start=0.5, peak=0.5, end=0.5)
     koleo_loss_weight: float = 0.1  # Multiplies the KoLeo term of each global view.
     koleo_loss_distributed: bool = False  # KoLeo's neighbours come from a set of several groups, and not from one.
