@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
+SINGLE = "batch", "windows"  # Drawn once, at the top of the work folder.
 MOST_SERIES, FRAMES = 16, 6
 _LONGEST_SIDE, _MOST_PIXELS = 1280, 2**26
 _LOSSLESS_BYTES = 60_000
@@ -17,6 +18,8 @@ _NOTES = {
     "neighbours": "In each row, a training image and then its nearest by CLS feature, within a small fixed sample.",
     "batch": "A row for each image: the global crops without and with their masks, then the local crops, then the Gram "
     "teacher's if there is one.",
+    "windows": "Some of the scenes or slides. The windows that are trained on are outlined in green, and what was left "
+    "out is dimmed.",
 }
 
 
@@ -37,13 +40,14 @@ class Series(NamedTuple):
 def read(folder: Path, frames: int = FRAMES) -> list[Series]:
     """Of each series, the first picture, the last, and some evenly spaced between them."""
     found = []
-    if (batch := folder / "batch.png").is_file():
-        found.append(Series("batch", _NOTES["batch"], [_frame(batch, "")], 1))
+    for name in SINGLE:
+        if (path := folder / f"{name}.png").is_file():
+            found.append(Series(name, _NOTES[name], [_frame(path, "")], 1))
     for place in sorted(path for path in folder.glob("pictures/*") if path.is_dir())[:MOST_SERIES]:
         paths = sorted(place.glob("*.png"), key=lambda path: (len(path.stem), path.stem))
         chosen = sorted({round(i * (len(paths) - 1) / (frames - 1)) for i in range(frames)}) if paths else []
         shown = [_frame(paths[i], f"step {int(x):,}" if (x := paths[i].stem).isdecimal() else x) for i in chosen]
-        note = next((text for name, text in _NOTES.items() if place.name.endswith(name) and name != "batch"), "")
+        note = next((text for name, text in _NOTES.items() if place.name.endswith(name) and name not in SINGLE), "")
         if shown:
             found.append(Series(place.name, note, shown, len(paths)))
     return sorted(found, key=lambda series: series.name.endswith("neighbours"))

@@ -16,6 +16,7 @@ from pathlib import Path
 import jssl
 from jssl import files
 from jssl.errors import UsageError, require
+from jssl.report import pictures
 from jssl.report.history import read_rows
 from jssl.trainer import checkpoint, lease
 
@@ -23,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 # Tasks choose the names of their pictures and tables, so this file lists them. It also marks the folder as a run's.
 _WRITTEN, _RUN_ID = ".written", ".run-id"
-_REPLACED = "config.json", "metrics.jsonl", "batch.png", "report.html"
+_PICTURES = tuple(f"{name}.png" for name in pictures.SINGLE)
+_REPLACED = "config.json", "metrics.jsonl", "report.html", *_PICTURES
 # In these folders, a run's own entries are known by their names.
 _OWN_NAMES = {
     "checkpoints": r"best\.json|\d+\.damaged-\d+",
@@ -96,8 +98,8 @@ def _unlisted_outputs(workdir: Path) -> list[Path]:
     steps = {row["step"] for row in read_rows(workdir) if "evaluator" in row}
     series = [list(folder.iterdir()) for folder in workdir.glob("pictures/*") if folder.is_dir()]
     names = {f"{step}.png" for step in steps}
-    pictures = [path for paths in series if {path.name for path in paths} <= names for path in paths]
-    return pictures + list(workdir.glob("results/*.csv")) * bool(steps)
+    drawn = [path for paths in series if {path.name for path in paths} <= names for path in paths]
+    return drawn + list(workdir.glob("results/*.csv")) * bool(steps)
 
 
 @contextlib.contextmanager
@@ -106,7 +108,7 @@ def noting_outputs(workdir: Path, step: int) -> Iterator[list[Path]]:
 
     def look() -> dict[Path, int]:
         found = {}
-        for path in (path for x in ("batch.png", f"pictures/*/{step}.png", "results/*") for path in workdir.glob(x)):
+        for path in (path for x in (*_PICTURES, f"pictures/*/{step}.png", "results/*") for path in workdir.glob(x)):
             with contextlib.suppress(OSError):
                 found[path] = path.stat().st_mtime_ns
         return found
