@@ -47,7 +47,7 @@ class Format(Generic[Spec]):
         version = metadata.get(self.version_key)
         require(version, f"{path} is not {self.kind}'s export. Name a file called {self.file}.")
         require(
-            version in map(str, range(1, self.version + 1)),
+            version in [str(known) for known in range(1, self.version + 1)],
             f"{path} is in format {version}, and this jssl reads formats up to {self.version}. Upgrade jssl.",
         )
         try:

@@ -44,7 +44,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     def is_intact() -> bool:
         checksum = 0
         for offset in range(start, len(mapped), _CHUNK_BYTES):
-            checksum = zlib.crc32(mapped[offset : offset + _CHUNK_BYTES], checksum)
+            checksum = zlib.crc32(memoryview(mapped)[offset : offset + _CHUNK_BYTES], checksum)
             mapped.madvise(mmap.MADV_DONTNEED)
         return metadata[VALUES_CHECKSUM] == f"{checksum:08x}"
 
@@ -88,6 +88,7 @@ def write(path: Path, shapes: Mapping[str, Shape], pieces: Iterable[np.ndarray],
             values = np.ascontiguousarray(piece, "<f4").reshape(-1).data
             checksum = zlib.crc32(values, checksum)
             file.write(values)
+            del piece, values  # Else they stay in memory while the next piece is made.
         assert file.tell() == start + end, "The pieces do not add up to the shapes."
         file.seek(0)
         file.write(header(checksum))

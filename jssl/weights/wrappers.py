@@ -32,7 +32,8 @@ def unwrap(state: StateDict, part: str, path: Path) -> tuple[StateDict, StateDic
     state = {_WRAPPER.sub("", name): x for name, x in state.items()}
     prefix = _choose(state, part, path)
     backbone = {name: x for name, x in _below(state, prefix).items() if not _CLASSIFIER.match(name)}
-    parent, heads = prefix.removesuffix("backbone."), {}
+    parent = prefix.removesuffix("backbone.")
+    heads: StateDict = {}
     for head in HEADS if parent != prefix else ():
         if any(name.startswith(f"{parent}{head}.mlp.") for name in state):
             heads |= {f"{head}.{name}": x for name, x in _below(state, f"{parent}{head}.").items()}
