@@ -100,7 +100,7 @@ def _is_exported(path: Path) -> bool:
         except (OSError, zipfile.BadZipFile):
             return False
     if path.suffix == ".yaml":
-        return "jssl" in _keys(path)
+        return isinstance(ours := _keys(path).get("jssl"), dict) and "pixels" in ours
     config, processor = (_keys(path.with_name(name)) for name in ("config.json", "preprocessor_config.json"))
     if path.name == "preprocessor_config.json":
         return "jssl_pixels" in processor
