@@ -98,7 +98,8 @@ class ShardingConfig:
 @settings
 class ClusterConfig:
     coordinator: str | None = None  # HOST:PORT of process 0. Slurm needs neither this nor the next three.
-    num_processes: int | None = None  # The number of processes in the job.
+    # How many processes train together. 1 makes a process train alone, even in a Slurm job of several tasks or nodes.
+    num_processes: int | None = None
     process_id: int | None = None  # This process's number, from 0.
     local_devices: tuple[int, ...] | None = None  # This process's GPUs. None: all that it sees.
     heartbeat_timeout: int = 100  # Seconds until a dead process ends the job.
@@ -106,8 +107,9 @@ class ClusterConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "cluster", "num_processes", "heartbeat_timeout", "stall_timeout")
+        peers = self.coordinator, self.num_processes, self.process_id
         require(
-            [self.coordinator, self.num_processes, self.process_id].count(None) in (0, 3),
+            peers.count(None) in (0, 3) or peers == (None, 1, None),
             "Set cluster.coordinator, cluster.num_processes and cluster.process_id together, or none of them.",
         )
         require(

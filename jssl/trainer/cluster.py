@@ -7,21 +7,22 @@ import json
 import logging
 import os
 import socket
-import subprocess
+import threading
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src import xla_bridge
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
 from jssl import files
 from jssl.config.run import ClusterConfig
 from jssl.errors import UsageError, require
-from jssl.trainer import cuda_wheels, host_memory
+from jssl.trainer import cuda_wheels, host_memory, slurm
 from jssl.trainer.layout import Hardware
 
 logger = logging.getLogger(__name__)
@@ -29,76 +30,135 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _MESSAGE_BYTES = 2**14
-_HOW_TO_LAUNCH = "Launch one task on each node (--ntasks-per-node=1), or one for each GPU, as launch/slurm.sh allows."
-
-
-def slurm_gpus(env: Mapping[str, str]) -> list[int] | None:
-    """Which of the GPUs that it sees this Slurm task takes, so that a node's tasks take all. None: all of them."""
-    counts = []  # SLURM_STEP_TASKS_PER_NODE reads like 8(x3),4.
-    for part in env.get("SLURM_STEP_TASKS_PER_NODE", "1").split(","):
-        count, _, repeats = part.rstrip(")").partition("(x")
-        counts += [int(count)] * int(repeats or 1)
-    tasks = counts[int(env.get("SLURM_NODEID", 0))]
-    granted = int(env.get("SLURM_GPUS_ON_NODE", 0))
-    listed = env.get("CUDA_VISIBLE_DEVICES", "").replace("NoDevFiles", "")
-    visible = len(listed.split(",")) if listed else granted
-    bound = visible < granted or "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
-    if bound:  # Slurm has given each task GPUs of its own.
-        require(
-            visible * tasks >= granted,
-            f"This node has {granted} GPUs, but its {tasks} tasks see {visible} each. {_HOW_TO_LAUNCH}",
-        )
-    if bound or tasks == 1 or not visible:
-        return None
-    require(visible % tasks == 0, f"This node's {visible} GPUs cannot be shared by {tasks} tasks. {_HOW_TO_LAUNCH}")
-    share, task = visible // tasks, int(env["SLURM_LOCALID"])
-    return list(range(task * share, (task + 1) * share))
+_PATIENCE_SECONDS = 60  # Until a process says whom it is waiting for.
+_HOW_TO_TRAIN_ALONE = "To train in this process alone, set cluster.num_processes=1."
 
 
 def initialize(config: ClusterConfig) -> None:
-    """Call before anything touches a device. No launcher but Slurm is detected, so nothing probes the network."""
-    env = os.environ
-    if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & env.keys():
-        env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.9"
+    """Joins the other processes, if there are any, and starts JAX. It may be called again, and leaves the environment
+    as it was. No launcher but Slurm is detected, so nothing probes the network."""
+    slurm.note_progress(saved=False)
     cuda_wheels.warn_of_clash()
     enable_compile_cache()
-    if jax.config.jax_platforms == "cpu" or not importlib.util.find_spec("jax_plugins"):  # type: ignore[attr-defined]
+    if not (has_plugin := _has_gpu_plugin()):  # Known before joining, so that no process waits for another to fail.
+        _require_cpu_is_wanted("JAX has no GPU plugin. Install jssl's cuda12 or cuda13 extra.")
+    if _asks_for_cpu() or not has_plugin:
         host_memory.keep_between_steps()
-    options: dict[str, Any] = {"local_device_ids": config.local_devices}
+    if not jax.distributed.is_initialized():
+        _find_peers(config, os.environ)
+    is_set = {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys()
+    with _environment({} if is_set else {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}):
+        platform = jax.default_backend()
+    if platform == "cpu":
+        _require_cpu_is_wanted(
+            "JAX finds none. If it gave no reason above, this process was not given them: use launch/slurm.sh, or "
+            "srun --gres=gpu:N."
+        )
+
+
+def _has_gpu_plugin() -> bool:
+    return importlib.util.find_spec("jax_plugins") is not None
+
+
+def _asks_for_cpu() -> bool:
+    return (jax.config.jax_platforms or "").partition(",")[0] == "cpu"  # type: ignore[attr-defined]
+
+
+def _require_cpu_is_wanted(obstacle: str) -> None:
+    require(
+        _asks_for_cpu() or not slurm.holds_gpus(os.environ),
+        f"This Slurm job holds GPUs, but {obstacle} To run on the CPUs all the same, set JAX_PLATFORMS=cpu.",
+    )
+
+
+def _find_peers(config: ClusterConfig, env: Mapping[str, str]) -> None:
+    tasks, nodes = int(env.get("SLURM_STEP_NUM_TASKS", 0)), int(env.get("SLURM_JOB_NUM_NODES", 1))
     if config.coordinator is not None:
-        options |= {"coordinator_address": config.coordinator, "cluster_detection_method": "deactivate"}
-        options |= {"num_processes": config.num_processes, "process_id": config.process_id}
-        if config.coordinator.startswith(("127.", "localhost:")):
-            options["coordinator_bind_address"] = config.coordinator
-    elif int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        port = env.get("JAX_COORDINATOR_PORT") or 61440 + int(env["SLURM_JOB_ID"]) % 4096
-        address = env.get("JAX_COORDINATOR_ADDRESS") or f"{_first_node(env['SLURM_STEP_NODELIST'])}:{port}"
-        options |= {"coordinator_address": address, "cluster_detection_method": "deactivate"}
-        options |= {"num_processes": int(env["SLURM_STEP_NUM_TASKS"]), "process_id": int(env["SLURM_PROCID"])}
-        options["local_device_ids"] = config.local_devices or slurm_gpus(env)
+        assert config.num_processes is not None and config.process_id is not None
+        _join(config, config.coordinator, config.num_processes, config.process_id, config.local_devices)
+    elif tasks > 1 and config.num_processes is None:
+        require(
+            "SLURM_PTY_PORT" not in env,
+            f"This terminal is one of {tasks} tasks of `srun --pty`, and the others will not join it. To train on all, "
+            f"use launch/slurm.sh. {_HOW_TO_TRAIN_ALONE}",
+        )
+        devices = config.local_devices or slurm.task_gpus(env)
+        _join(config, slurm.coordinator(env), tasks, int(env["SLURM_PROCID"]), devices)
     else:
         require(
-            "SLURM_STEP_NUM_TASKS" in env or int(env.get("SLURM_JOB_NUM_NODES", 1)) == 1,
-            "This job has several nodes, but only one process was started. Use launch/slurm.sh, or srun.",
+            tasks or nodes == 1 or config.num_processes,
+            f"This Slurm job has {nodes} nodes, but only one process was started. To train on all, use "
+            f"launch/slurm.sh or srun. {_HOW_TO_TRAIN_ALONE}",
         )
         if config.local_devices is not None:
-            jax.config.update("jax_cuda_visible_devices", ",".join(map(str, config.local_devices)))
-        return
-    if not jax.distributed.is_initialized():
-        jax.config.update("jax_enable_preemption_service", False)  # It would replace the trainer's SIGTERM handler.
+            _choose_devices(",".join(map(str, config.local_devices)))
+
+
+def _choose_devices(listed: str) -> None:
+    require(
+        not xla_bridge.backends_are_initialized() or jax.config.read("jax_cuda_visible_devices") == listed,
+        "cluster.local_devices cannot change the GPUs of a process in which JAX has started. Set it for the first use "
+        "of JAX in a new process, or set CUDA_VISIBLE_DEVICES before Python starts.",
+    )
+    jax.config.update("jax_cuda_visible_devices", listed)
+
+
+def _join(config: ClusterConfig, address: str, count: int, rank: int, devices: Sequence[int] | None) -> None:
+    require(
+        not xla_bridge.backends_are_initialized(),
+        f"This is one of {count} processes, but JAX has already started here without the others. Start training "
+        f"before any other use of JAX, or call jax.distributed.initialize() first. {_HOW_TO_TRAIN_ALONE}",
+    )
+    jax.config.update("jax_enable_preemption_service", False)  # It would replace the trainer's SIGTERM handler.
+    reminder = threading.Timer(
+        _PATIENCE_SECONDS,
+        logger.warning,
+        [
+            f"Process {rank} is still waiting for all {count} to meet at {address}. Each must run the same command, "
+            f"and be able to reach that port. {_HOW_TO_TRAIN_ALONE}"
+        ],
+    )
+    # gRPC would ask a site's web proxy for the coordinator, and wait. It reads the variables only as it connects.
+    proxies = dict.fromkeys(name for name in os.environ if "_proxy" in name.lower())
+    with _environment(proxies), contextlib.ExitStack() as stack:
+        reminder.start()
+        stack.callback(reminder.cancel)
         jax.distributed.initialize(
-            **options, heartbeat_timeout_seconds=config.heartbeat_timeout, initialization_timeout=config.stall_timeout
+            coordinator_address=address,
+            num_processes=count,
+            process_id=rank,
+            local_device_ids=devices,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if address.startswith(("127.", "localhost:")) else None,
+            heartbeat_timeout_seconds=config.heartbeat_timeout,
+            initialization_timeout=config.stall_timeout,
         )
 
 
-def _first_node(node_list: str) -> str:
-    return subprocess.check_output(["scontrol", "show", "hostnames", node_list], text=True).split()[0]
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets variables for a while. None removes one."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
 
 
 def enable_compile_cache() -> None:
     """Cached programs are trusted code, so a folder that others could have filled is not used."""
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir() / "xla"))
+        compilation_cache.reset_cache()  # JAX looks for the folder only once, which in a notebook it may have done.
     with contextlib.suppress(OSError):
         folder = Path(jax.config.jax_compilation_cache_dir)  # type: ignore[attr-defined]
         if folder.is_absolute():
@@ -137,10 +197,6 @@ def find_hardware() -> Hardware:
     devices = sorted(jax.devices(), key=lambda d: (hosts.index(hosts[d.process_index]), d.process_index, d.id))
     local = jax.local_devices()[0]
     is_gpu = local.platform == "gpu"
-    require(
-        is_gpu or jax.config.jax_platforms == "cpu" or not int(os.environ.get("SLURM_GPUS_ON_NODE", 0)),  # type: ignore[attr-defined]
-        "Slurm granted GPUs, but JAX finds none. Install jssl's cuda12 extra, or set JAX_PLATFORMS=cpu.",
-    )
     counts = set(collections.Counter(device.process_index for device in devices).values())
     require(len(counts) == 1, f"The processes have different numbers of devices, {sorted(counts)}. Give each as many.")
     return Hardware(

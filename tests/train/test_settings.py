@@ -12,7 +12,7 @@ from jssl.config.run import AtMost, TrainConfig
 from jssl.errors import UsageError
 from jssl.optim import OptimConfig, Rates, Rule, adamw
 from jssl.schedules import ScheduleConfig
-from jssl.trainer import cluster, layout
+from jssl.trainer import layout
 from jssl.trainer.diagnostics import short_count
 from jssl.trainer.program import Program
 from tests.support import TINY, arguments
@@ -102,22 +102,6 @@ def test_a_resume_keeps_the_stored_group_or_names_the_override():
 def test_the_default_mesh_shards_within_a_node_where_that_fits(state_bytes, shape):
     hardware = layout.Hardware(jax.devices(), per_node=2, memory=100, is_gpu=False, has_bf16=True)
     assert layout.make_layout(tasks.load_config("vits", {})[1], hardware, None, state_bytes).mesh.devices.shape == shape
-
-
-@pytest.mark.parametrize(
-    ("tasks_per_node", "visible", "expected"),
-    [("1(x2)", "0,1,2,3", None), ("4(x2)", "0,1,2,3", [1]), ("4,2", "0,1,2,3", [2, 3]), ("4(x2)", "0", None)],
-)
-def test_slurm_tasks_share_out_a_node_s_gpus(tasks_per_node, visible, expected):
-    env = {"SLURM_NODEID": "1", "SLURM_LOCALID": "1", "SLURM_GPUS_ON_NODE": "4", "CUDA_VISIBLE_DEVICES": visible}
-    assert cluster.slurm_gpus(env | {"SLURM_STEP_TASKS_PER_NODE": tasks_per_node}) == expected
-
-
-@pytest.mark.parametrize(("tasks_per_node", "visible"), [("3", "0,1,2,3"), ("2", "0"), ("8", "0,1,2,3")])
-def test_a_launch_that_would_leave_gpus_idle_is_refused(tasks_per_node, visible):
-    env = {"SLURM_STEP_TASKS_PER_NODE": tasks_per_node, "SLURM_GPUS_ON_NODE": "4", "CUDA_VISIBLE_DEVICES": visible}
-    with pytest.raises(UsageError, match="one task on each node"):
-        cluster.slurm_gpus(env)
 
 
 def test_rules_set_rates_decay_and_freezing_by_path():
