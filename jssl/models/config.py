@@ -7,6 +7,7 @@ from jssl.errors import require
 
 # Width, depth, heads, FFN ratio.
 VIT_SIZES = {
+    "vit_tiny": (192, 12, 3, 4.0),
     "vit_small": (384, 12, 6, 4.0),
     "vit_base": (768, 12, 12, 4.0),
     "vit_large": (1024, 24, 16, 4.0),

@@ -48,7 +48,8 @@ def count(state: Mapping[str, Tensor], pattern: str) -> int:
 def vit(*, embed_dim: int, depth: int, **options: Any) -> BackboneConfig:
     """A ViT with every size spelled out, under the name of the nearest standard one."""
     require(depth <= MOST_BLOCKS, f"it has {depth} blocks, and at most {MOST_BLOCKS} are supported.")
-    arch = min(VIT_SIZES, key=lambda name: abs(VIT_SIZES[name][0] - embed_dim))
+    names = [name for name in VIT_SIZES if name != "vit_tiny"]  # The reference has none, and stored runs hold the name.
+    arch = min(names, key=lambda name: abs(VIT_SIZES[name][0] - embed_dim))
     return schema.build(BackboneConfig, dict(arch=arch, embed_dim=embed_dim, depth=depth, drop_path_rate=0, **options))
 
 
