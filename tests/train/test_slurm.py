@@ -46,7 +46,7 @@ def slurm():
 
 def stand_in(folder, code):
     path = folder / "python"
-    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-Sc", code])} "$@"\n')
+    path.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", code])} "$@"\n')
     path.chmod(0o755)
     return path
 
@@ -70,7 +70,7 @@ def gpus_taken(log):
         ("--nodes=2 --gres=gpu:h100:4 --ntasks-per-node=2 --mem=12G", 4),
         ("--nodes=2 --gpus-per-node=h100:4 --mem-per-gpu=3G --cpus-per-gpu=2", 2),
         ("--nodes=2 --gpus-per-socket=2 --sockets-per-node=2", 4),
-        ("--gpus=8", 2),
+        ("--gpus=8 --array=3", 2),
         ("--nodes=2 --ntasks-per-node=4", 8),
         ("--nodes=2 --ntasks-per-node=4 --gpus-per-task=1", 8),
         ("--ntasks=8 --gpus-per-task=1 --gpu-bind=none", 8),
@@ -120,8 +120,8 @@ def test_a_job_that_holds_gpus_does_not_train_on_cpus_unasked(slurm, tmp_path):
 
 def test_gpus_that_a_step_was_not_given_are_noticed(slurm):
     code = "import os; from jssl.trainer import slurm; print('holds', slurm.holds_gpus(os.environ))"
-    assert "holds True" in slurm("salloc", "--exclusive", "srun", sys.executable, "-Sc", code)
-    assert "holds False" in slurm("salloc", "srun", sys.executable, "-Sc", code)
+    assert "holds True" in slurm("salloc", "--exclusive", "srun", sys.executable, "-c", code)
+    assert "holds False" in slurm("salloc", "srun", sys.executable, "-c", code)
 
 
 def test_signal_save_requeue_finish_at_a_site_with_a_proxy(slurm, tmp_path):
@@ -145,7 +145,7 @@ def test_signal_save_requeue_finish_at_a_site_with_a_proxy(slurm, tmp_path):
 def test_requeueing_ends_after_three_starts_in_a_row_that_save_nothing(slurm, tmp_path):
     fates = "stops", "saves", "stops", "killed", "stops", "saves"
     python, log = stand_in(tmp_path, FOLLOWS_A_PLAN), tmp_path / "log"
-    job = slurm.submit(log, "--comment=ours", SCRIPT, *fates, JSSL_PYTHON=python)
+    job = slurm.submit(log, "--comment=ours --array=3", SCRIPT, *fates, JSSL_PYTHON=python)
     assert slurm.outcome(job) == ("FAILED", "1", "4"), log.read_text()
     assert "3 starts in a row" in log.read_text() and "Comment=ours[" in slurm("scontrol", "show", "job", job)
 
