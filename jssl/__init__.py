@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from jssl.api import Backbone, LossTerm, Method, StudentPass, TeacherPass, WholeBatch
     from jssl.config.run import AtMost
     from jssl.data.sample import Sample
+    from jssl.report.verdict import Verdict
     from jssl.run.result import Run
+    from jssl.trainer.writers import RunInfo
     from jssl.weights.encoder import Encoder
 
 __version__ = "0.1.0"
@@ -31,10 +33,12 @@ __all__ = [
     "Method",
     "Preempted",
     "Run",
+    "RunInfo",
     "Sample",
     "StudentPass",
     "TeacherPass",
     "UsageError",
+    "Verdict",
     "WholeBatch",
     "base_config",
     "load",
@@ -46,7 +50,9 @@ _HOMES = {
     "AtMost": "config.run",
     "Encoder": "weights.encoder",
     "Run": "run.result",
+    "RunInfo": "trainer.writers",
     "Sample": "data.sample",
+    "Verdict": "report.verdict",
 }
 
 

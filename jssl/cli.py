@@ -46,7 +46,8 @@ def execute(arguments: Sequence[str]) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and arguments[0] == "train":
-        stopping.listen()  # Before the imports, which take seconds.
+        # Before the imports, which take seconds, and for good: a second SIGTERM must not change the exit status.
+        stopping.listen()
     logs.start()
     try:
         execute(arguments)

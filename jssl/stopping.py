@@ -52,12 +52,12 @@ class Watchdog:
     def __init__(self) -> None:
         self.progress("starting")
 
-    def progress(self, activity: str) -> None:
-        self._activity, self._idle, self._has_warned = activity, 0.0, False
+    def progress(self, activity: str, *, may_be_long: bool = False) -> None:
+        """An activity that `may_be_long` gets a warning when its time is up, and never ends the process."""
+        self._activity, self._may_be_long, self._idle, self._has_warned = activity, may_be_long, 0.0, False
 
     @contextlib.contextmanager
     def watching(self, timeout: float, name: str, *, alone: bool = False) -> Iterator[None]:
-        """A process that is `alone` holds no peers up, so it may take any time to start, as on a large new folder."""
         done, tick = threading.Event(), min(timeout / 10, 5)
 
         def watch() -> None:
@@ -67,7 +67,7 @@ class Watchdog:
                     self._has_warned = True
                     self._report(timeout, name, alone)
 
-        self.progress(self._activity)
+        self._idle = 0.0
         thread = threading.Thread(target=watch, name="jssl watchdog", daemon=True)
         thread.start()
         try:
@@ -78,8 +78,9 @@ class Watchdog:
 
     def _report(self, timeout: float, name: str, alone: bool) -> None:
         finding = f"{name} has been {self._activity} for over {timeout} s"
-        finding += ", so a disk or a device may have stalled" if alone else ", so a peer has probably stalled"
-        if any(_listeners) and not (alone and self._activity == "starting"):
+        is_local = alone or self._may_be_long
+        finding += ", so a disk or a device may have stalled" if is_local else ", so a peer has probably stalled"
+        if any(_listeners) and not self._may_be_long:
             advice = "Run the same command again to resume, or raise cluster.stall_timeout."
             with contextlib.suppress(OSError):
                 print(f"jssl: {finding}. {advice}", file=sys.stderr, flush=True)

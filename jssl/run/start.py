@@ -17,7 +17,7 @@ from jssl.config.run import RunConfig
 from jssl.errors import Preempted, UsageError, require
 from jssl.run import resume, sequence, stages
 from jssl.task import Inputs, TaskKind, TrainState
-from jssl.trainer import checkpoint, cluster, diagnostics, workdir, writers
+from jssl.trainer import checkpoint, cluster, diagnostics, host_memory, workdir, writers
 from jssl.trainer.failures import explained_failures
 from jssl.trainer.layout import Hardware
 from jssl.trainer.loop import Loop
@@ -42,8 +42,14 @@ def train(
         writers.load(stage.config.tracking)
     cluster.initialize(planned[0].config.cluster)
     logs.set_process(jax.process_index())
-    with contextlib.closing(sequence.in_turn(planned, root)) as remaining:
-        for stage, folder, is_claimed in remaining:
+    require(
+        planned[0].config.cluster.coordinator or len(set(cluster.exchange(str(root)))) == 1,
+        "The tasks of this Slurm step train together, but name different work folders. For a run of its own in each, "
+        "set cluster.num_processes=1.",
+    )
+    with contextlib.ExitStack() as stack:
+        stack.callback(host_memory.give_back)
+        for stage, folder, is_claimed in stack.enter_context(contextlib.closing(sequence.in_turn(planned, root))):
             _run_stage(stage.kind, stage.config, folder, is_claimed)
     return folder / "smoke" if stage.config.train.smoke else root
 
@@ -62,11 +68,13 @@ def _run_stage(kind: TaskKind, config: RunConfig, folder: Path, is_claimed: bool
         config, folder = _smoke_config(config), folder / "smoke"
     with contextlib.ExitStack() as stack:
         keep_log = stack.enter_context(logs.transcript()) if jax.process_index() == 0 else None
-        inputs, watchdog = kind.open(config, True), stopping.Watchdog()
-        stack.enter_context(explained_failures())
-        alone = jax.process_count() == 1
+        watchdog, alone = stopping.Watchdog(), jax.process_count() == 1
         name = "the run" if alone else f"process {jax.process_index()}"
         stack.enter_context(watchdog.watching(config.cluster.stall_timeout, name, alone=alone))
+        watchdog.progress("opening its data and weights", may_be_long=True)  # A large folder is indexed, or a hub read.
+        inputs = kind.open(config, True)
+        watchdog.progress("starting", may_be_long=alone)
+        stack.enter_context(explained_failures())
         hardware = cluster.find_hardware()
         if not is_claimed:
             cluster.on_first_process(lambda: stack.enter_context(workdir.claim(folder)))

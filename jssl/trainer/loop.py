@@ -80,6 +80,7 @@ class Loop:
     def train(self) -> None:
         train = self.config.train
         self.saver.prune()
+        self.watchdog.progress(f"at step {self.step}")
         if self.step < train.end and self.record:
             with self.record.collecting(self.step):
                 self.task.hooks.on_start(self.folder, self.step)

@@ -26,6 +26,10 @@ def peak_memory_gib() -> float:
     return float(stats.get("peak_bytes_in_use", resident)) / 2**30
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # Or tqdm starts a thread that outlives the run.
+
+
 class Progress:
     """Speed is measured over training alone: what runs under `paused` does not count."""
 
@@ -36,12 +40,13 @@ class Progress:
             lambda: collections.deque(maxlen=WINDOW)
         )
         self._steps, self._waited, self._at_peak, self._since = 0, 0.0, 0.0, time.monotonic()
-        self._bar = tqdm(
+        self._bar = _Bar(
             initial=steps.start,
             total=steps.stop,
             disable=not (steps and sys.stderr.isatty() and jax.process_index() == 0),
             bar_format="{percentage:3.0f}%|{bar:12}| {n}/{total} {desc}",
             dynamic_ncols=True,
+            miniters=1,
         )
 
     @property

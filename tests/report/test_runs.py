@@ -153,8 +153,8 @@ def test_pictures_that_cannot_be_written_stop_nothing(sound, tmp_path):
     assert "Could not write the report's pictures" in Page(folder / "report.html").text
 
 
-def test_a_report_that_cannot_be_written_stops_nothing(tmp_path):
-    (tmp_path / ".report.html.partial").mkdir()
+def test_a_report_that_cannot_be_written_stops_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(page, "NAME", "missing/report.html")
     assert len(train(tmp_path, {"scores": [1] * 13}, config=TOY)) == 12
     assert (tmp_path / "train.log").read_text().count("Could not write") == 1
 

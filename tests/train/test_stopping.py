@@ -34,20 +34,14 @@ def test_another_thread_does_without_signals_and_leaves_the_main_thread_s_reques
 
 
 @pytest.mark.parametrize(
-    ("may_exit", "alone", "activity", "exits"),
-    [
-        (True, False, "starting", True),
-        (True, True, "at step 3", True),
-        (True, True, "starting", False),
-        (False, False, "at step 3", False),
-    ],
+    ("may_exit", "may_be_long", "exits"), [(True, False, True), (True, True, False), (False, False, False)]
 )
-def test_a_stall_ends_only_the_command_line(monkeypatch, may_exit, alone, activity, exits):
+def test_a_stall_ends_only_the_command_line(monkeypatch, may_exit, may_be_long, exits):
     statuses, reported, watchdog = [], threading.Event(), stopping.Watchdog()
     monkeypatch.setattr(stopping, "_listeners", [])
     monkeypatch.setattr(stopping.os, "_exit", statuses.append)
     monkeypatch.setattr(stopping.logger, "warning", lambda *_: reported.set())
-    watchdog.progress(activity)
-    with stopping.listen(may_exit=may_exit), watchdog.watching(0.05, "process 0", alone=alone):
+    watchdog.progress("reading", may_be_long=may_be_long)
+    with stopping.listen(may_exit=may_exit), watchdog.watching(0.05, "process 0"):
         assert reported.wait(60)
     assert statuses == [1] * exits and "jssl watchdog" not in [thread.name for thread in threading.enumerate()]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 from PIL import Image
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -77,7 +78,8 @@ def events(folder):
 
 
 def test_a_writer_follows_one_run_over_a_resume_and_another_after_a_fresh_start(tmp_path, own):
-    settings, threads = {"tracking.writers": f"[{own}:Lines,tensorboard]", "train.seed": 3}, set(threading.enumerate())
+    settings = {"tracking.writers": f"[{own}:Lines,tensorboard]", "train.seed": 3}
+    threads = set(threading.enumerate())
     train_until(folder := tmp_path / "run", 6, settings)
     logged = train(folder, settings)
     first, *between, last = lines(folder)
@@ -88,7 +90,8 @@ def test_a_writer_follows_one_run_over_a_resume_and_another_after_a_fresh_start(
     assert losses == {row["step"]: row["total_loss"] for row in logged}
     train(folder, settings | {"checkpointing.resume": False})
     assert len({line["id"] for line in lines(folder) if "id" in line}) == 2
-    assert not [thread.name for thread in set(threading.enumerate()) - threads if thread.name.startswith("jssl")]
+    assert not set(threading.enumerate()) - threads
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
 def test_writers_that_fail_or_hang_stop_nothing(tmp_path, own, monkeypatch):
