@@ -63,6 +63,10 @@ def ranks_of(config: ConfigDict, rank: float | None = None) -> Ranks:
     return ranks
 
 
+class Inherited(int):
+    """A number that a shipped config chose for its own data. It gives way where the user's data needs that."""
+
+
 def follow(values: dict[str, Any], ranks: Ranks) -> None:
     """Clears inherited values that would stand in the way of what the user has set."""
     flat = trees.flatten(values)
@@ -75,6 +79,10 @@ def follow(values: dict[str, Any], ranks: Ranks) -> None:
 
     if is_later("train.steps", "train.passes"):
         values["train"]["passes"] = None
+    for key in "model.image_size", "model.num_classes", "data.channels":
+        if flat.get(key) and ranks.get("data.path") and not ranks.get(key):
+            section, name = key.split(".")
+            values[section][name] = Inherited(flat[key])
     bank = "evaluation.train_path" if flat.get("evaluation.train_path") else "data.path"
     if is_bundled("evaluation.val_path") and not is_bundled(bank) and is_later(bank, "evaluation.val_path"):
         values["evaluation"]["val_path"] = ""
