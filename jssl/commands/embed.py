@@ -12,17 +12,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from jssl import data
 from jssl.compute import DTYPES
-from jssl.data.config import DataConfig
-from jssl.data.dataset import open_dataset
 from jssl.errors import require
-from jssl.weights import Encoder, open_weights
-from jssl.weights.embedding import Rows, embed, write_npz
+from jssl.weights import open_weights
+from jssl.weights.embedding import Embeddings, write_npz
+from jssl.weights.encoder import Encoder, check_options, embed_batches, transform_sizes
 from jssl.weights.sources import SOURCE_HELP
 
 log = logging.getLogger(__name__)
-
-MOST_PATCHES_A_SIDE = 128  # Attention's memory grows with the fourth power of this.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,24 +37,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     require(args.out.suffix == ".npz" and not args.out.is_dir(), f"--out is {args.out}, but must name an .npz file.")
     require(args.out.resolve() != Path(args.images).resolve(), "--out would replace the images. Choose another file.")
-    require(args.batch_size > 0, f"--batch-size is {args.batch_size}, but must be positive.")
-    require((args.workers or 0) >= 0, f"--workers is {args.workers}, but must be 0 or more.")
     weights = open_weights(args.source)
-    stride = weights.spec.backbone.stride
-    require(
-        args.size is None or stride <= args.size <= stride * MOST_PATCHES_A_SIDE,
-        f"--size is {args.size}, but this model needs from {stride} to {stride * MOST_PATCHES_A_SIDE} pixels.",
-    )
-    dataset = open_dataset(DataConfig(), args.images, key="FOLDER", like=weights.spec.pixels)
-    options = {name: getattr(args, name) for name in ("size", "patches", "batch_size", "workers")}
+    check_options(weights.spec.backbone.stride, args.size, args.batch_size, args.workers, _as_flag)
+    dataset = data.open_dataset(data.DataConfig(), args.images, key="FOLDER", like=weights.spec.pixels)
 
-    def batches() -> Iterator[Rows]:
+    def batches() -> Iterator[Embeddings]:
         encoder = Encoder(weights, args.dtype)
+        feed = data.EvalImages(dataset, *transform_sizes(encoder, args.size))
         with tqdm(total=len(dataset), unit="image") as bar:
-            for tried, rows in embed(encoder, dataset, **options):
-                bar.update(tried)
-                yield rows
+            for done, batch in embed_batches(encoder, feed, args.patches, args.batch_size, args.workers):
+                bar.update(done - bar.n)
+                yield batch
 
     written = write_npz(args.out, batches(), len(dataset))
     skipped = f", leaving out {len(dataset) - written:,} unreadable" if written < len(dataset) else ""
     log.info("Wrote the features of %s images to %s%s.", f"{written:,}", args.out, skipped)
+
+
+def _as_flag(option: str) -> str:
+    return "--" + option.replace("_", "-")

@@ -4,8 +4,9 @@ from jssl.data.config import DataConfig
 from jssl.data.crops import CropsConfig
 from jssl.data.dataset import Dataset, open_dataset
 from jssl.data.evaluation import EvalImages
-from jssl.data.feed import MultiCropFeed
+from jssl.data.feed import EvalFeed, SampleFeed, make_spec
 from jssl.data.masks import MaskConfig, mask_counts
+from jssl.data.multicrop import MultiCropFeed
 from jssl.data.pixels import PixelInfo
 from jssl.data.preview import save_preview
 from jssl.data.sample import Sample
@@ -16,13 +17,16 @@ __all__ = [
     "CropsConfig",
     "DataConfig",
     "Dataset",
+    "EvalFeed",
     "EvalImages",
     "MaskConfig",
     "MultiCropFeed",
     "PixelInfo",
     "Sample",
+    "SampleFeed",
     "Unreadable",
     "UnreadableLog",
+    "make_spec",
     "mask_counts",
     "open_dataset",
     "save_preview",

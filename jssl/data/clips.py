@@ -70,8 +70,8 @@ def frame_indices(config: ClipsConfig, n_frames: int, fps: float, rng: np.random
         spacing = part
     else:
         last = min(length, n_frames) - 1 if config.overlap else part
-        spread = np.linspace(0, last, last // step)
-        clips = np.minimum(np.pad(spread, (0, count - len(spread)), constant_values=last), last - 1)[None]
+        stops = np.linspace(0, last, last // step)
+        clips = np.minimum(np.pad(stops, (0, count - len(stops)), constant_values=last), last - 1)[None]
         spacing = max(n_frames - length, 0) // max(segments - 1, 1) if config.overlap else part
     return np.maximum(clips.astype(np.int32) + spacing * np.arange(segments, dtype=np.int32)[:, None], 0)
 
@@ -82,7 +82,7 @@ def bilinear(out: np.ndarray, frame: np.ndarray) -> None:
 
 
 def spatial_views(frame: np.ndarray, size: int, count: int, resize: Resize = bilinear) -> np.ndarray:
-    """`[count, size, size, C]`: the centre with a margin around it, or squares spread along the long side."""
+    """`[count, size, size, C]`: the centre with a margin around it, or squares spaced along the long side."""
     short, sides = size * 256 // 224 if count == 1 else size, frame.shape[:2]
     if max(sides) > _LONGEST_ASPECT * min(sides):
         raise Unreadable(f"it is more than {_LONGEST_ASPECT} times as long as it is wide")

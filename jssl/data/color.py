@@ -40,8 +40,10 @@ def draw_parameters(config: CropsConfig, draws: np.ndarray) -> np.ndarray:
     return out
 
 
-def distort_rgb(raw: jax.Array, parameters: jax.Array, pixels: PixelInfo, whole: jax.Array | None = None) -> jax.Array:
-    """Raw crops to normalised ones. Contrast pivots on the mean of `whole`, a thumbnail per crop, if given."""
+def distort_rgb(
+    raw: jax.Array, parameters: jax.Array, pixels: PixelInfo, thumbnails: jax.Array | None = None
+) -> jax.Array:
+    """Raw crops to normalised ones. Contrast pivots on the mean of each crop's thumbnail, if given."""
 
     def scaled(images: jax.Array) -> jax.Array:
         x = images.astype(jnp.float32) / pixels.scale
@@ -59,18 +61,18 @@ def distort_rgb(raw: jax.Array, parameters: jax.Array, pixels: PixelInfo, whole:
             jnp.where(operation == HUE, _shift_hue(x, column(HUE)), _blend(x, operation, amount, mean)) for x in images
         ]
 
-    x = jax.lax.fori_loop(0, 4, jitter, [scaled(x) for x in (raw, whole) if x is not None])[0]
+    x = jax.lax.fori_loop(0, 4, jitter, [scaled(x) for x in (raw, thumbnails) if x is not None])[0]
     x = _blur(jnp.where(column(GREY) > 0, _luma(x), x), parameters[:, BLUR_SIGMA])
     x = pixels.standardize(jnp.where(column(SOLARIZE) > 0, jnp.minimum(x, 1 - x), x))
     return jnp.where(pixels.valid(raw), x, 0) if pixels.has_holes else x
 
 
 def distort_bands(
-    raw: jax.Array, parameters: jax.Array, pixels: PixelInfo, whole: jax.Array | None = None
+    raw: jax.Array, parameters: jax.Array, pixels: PixelInfo, thumbnails: jax.Array | None = None
 ) -> jax.Array:
     """Brightness, contrast and blur for any bands. All bands get the same factors, and nothing is clipped."""
     brightness, contrast = (parameters[:, column, None, None, None] for column in (BRIGHTNESS, CONTRAST))
-    source = raw if whole is None else whole
+    source = raw if thumbnails is None else thumbnails
     count = jnp.maximum(pixels.valid(source).sum((1, 2), keepdims=True), 1)
     mean = pixels.normalize(source).sum((1, 2), keepdims=True) / count
     valid = pixels.valid(raw)

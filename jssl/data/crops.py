@@ -38,7 +38,12 @@ class CropsConfig:
     # How often the first global, the second global and a local crop are solarised.
     solarize_probability: tuple[float, float, float] = (0.0, 0.2, 0.0)
     share_color_jitter: bool = False  # All crops of an image get the same jitter and grey.
-    gram_teacher_no_distortions: bool = False  # The Gram teacher's crops get no colour steps.
+    gram_teacher_no_distortions: bool = False  # The Gram teacher's crops get no colour steps, and none of your own.
+
+    # FILE.py:NAME of your own NumPy function `(crop, rng) -> crop`, for each crop's raw pixels before the colour steps.
+    host_augmentation: str | None = None
+    # FILE.py:NAME of your own JAX function `(crop, key) -> crop`, for each normalised crop after the colour steps.
+    device_augmentation: str | None = None
 
     # Each channel's mean, of pixels scaled to [0, 1] (floats are not scaled). None: from the data.
     rgb_mean: tuple[float, ...] | None = None

@@ -1,46 +1,34 @@
 """The test transform: resize the short side, then cut out the centre."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 from PIL import Image
 
 from jssl.data.dataset import Dataset
+from jssl.data.feed import EvalFeed, make_spec
 from jssl.data.geometry import resize_into
-from jssl.data.unreadable import Unreadable
 from jssl.errors import require
 
 # Resizing all of a very long strip would take memory without bound, so its ends are cut off first.
 _LONGEST_ASPECT = 16
 
 
-class EvalImages:
+class EvalImages(EvalFeed):
+    """Raw pixels, as `images`."""
+
     def __init__(self, dataset: Dataset, resize_size: int, crop_size: int) -> None:
         require(
             0 < crop_size <= resize_size,
             f"The evaluation crop ({crop_size}) must be positive, and no larger than the resized side ({resize_size}).",
         )
-        self.dataset, self.resize_size, self.crop_size = dataset, resize_size, crop_size
+        pixels = dataset.pixels
+        super().__init__(dataset, make_spec(images=((crop_size, crop_size, pixels.channels), pixels.dtype)))
+        self.resize_size, self.crop_size = resize_size, crop_size
 
-    def batch(self, indices: Sequence[int]) -> dict[str, Any]:
-        """Raw pixels. Padding (index -1) and unreadable images are zeros that are marked as not valid."""
-        pixels = self.dataset.pixels
-        images = np.zeros((len(indices), self.crop_size, self.crop_size, pixels.channels), pixels.dtype)
-        valid = np.zeros(len(indices), bool)
-        unreadable = []
-        for row, index in enumerate(map(int, indices)):
-            if index >= 0:
-                try:
-                    images[row] = self.transform(self.dataset.read(index))
-                    valid[row] = True
-                except Unreadable as error:
-                    unreadable.append((self.dataset.name(index), str(error)))
-        return {"images": images, "valid": valid, "unreadable": unreadable}
-
-    def transform(self, image: np.ndarray) -> np.ndarray:
+    def read(self, index: int) -> dict[str, np.ndarray]:
+        image = self.dataset.read(index)
         image = _centre(image, _LONGEST_ASPECT * min(image.shape[:2]))
-        return _centre(resize_short_side(image, self.resize_size, self.dataset.pixels.nodata), self.crop_size)
+        image = resize_short_side(image, self.resize_size, self.dataset.pixels.nodata)
+        return {"images": _centre(image, self.crop_size)}
 
 
 def resize_short_side(image: np.ndarray, size: int, nodata: float | None) -> np.ndarray:

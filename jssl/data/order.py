@@ -2,16 +2,15 @@
 
 import enum
 import functools
+import itertools
 import sys
+from collections.abc import Iterator
 
 import grain
 import numpy as np
 
 from jssl.data.dataset import Dataset
-from jssl.data.unreadable import Unreadable
-from jssl.errors import UsageError
 
-MOST_REPLACEMENTS = 200
 _SMALL_SET = 4096  # grain's shuffle walks a range of at least 65,536, which takes milliseconds a sample on tiny sets.
 
 
@@ -24,6 +23,8 @@ class Draw(enum.IntEnum):
     VIEWS = 4
     MASKS = 5
     WINDOWS = 6
+    HOST_AUGMENTATION = 7
+    DEVICE_AUGMENTATION = 8
 
 
 def generator(seed: int, purpose: Draw, *counters: int) -> np.random.Generator:
@@ -42,31 +43,24 @@ def _endless(part: range, seed: int) -> grain.MapDataset[int]:
 
 
 class SampleOrder:
-    """Each pass is a new permutation. Weighted sources are shuffled apart and interleaved."""
+    """Each pass over the set, or over a `subset` of its indices, is a new permutation. Weighted sources are shuffled
+    apart and interleaved."""
 
-    def __init__(self, dataset: Dataset, seed: int) -> None:
-        self._dataset, self._seed = dataset, seed
-        self._parts = dataset.ranges if dataset.weights else [range(len(dataset))]
+    def __init__(self, dataset: Dataset, seed: int, subset: np.ndarray | None = None) -> None:
+        self._seed, self._indices = seed, range(len(dataset)) if subset is None else subset
+        self._parts = dataset.ranges if dataset.weights and subset is None else [range(len(self._indices))]
         # grain adds the pass number to its seed, so neighbouring seeds would share their permutations.
         seeds = generator(seed, Draw.SHUFFLE).integers(2**32, size=len(self._parts)).tolist()
         streams = list(map(_endless, self._parts, seeds))
         self._stream = grain.MapDataset.mix(streams, dataset.weights) if len(streams) > 1 else streams[0]
 
     def index(self, position: int) -> int:
-        return int(self._stream[position])
+        return next(self.candidates(position))
 
-    def read(self, position: int, unreadable: list[tuple[str, str]], enough: int | None = None) -> np.ndarray:
-        """The image at `position`. A bad one is noted, and replaced by the same image in every rerun."""
-        index = self.index(position)
-        for attempt in range(MOST_REPLACEMENTS):
-            try:
-                return self._dataset.read(index, enough)
-            except Unreadable as error:
-                unreadable.append((self._dataset.name(index), str(error)))
-            part = next(part for part in self._parts if index in part)
-            index = part[generator(self._seed, Draw.REPLACEMENT, position, attempt).integers(len(part))]
-        name, reason = unreadable[-1]
-        raise UsageError(
-            f"{MOST_REPLACEMENTS} images in a row could not be read, the last being {name}: {reason}. "
-            "Check that the data is still there, and is readable."
-        )
+    def candidates(self, position: int) -> Iterator[int]:
+        """The image at `position`, then those of its source that replace it if need be, the same in every rerun."""
+        at = int(self._stream[position])
+        for attempt in itertools.count():
+            yield int(self._indices[at])
+            part = next(part for part in self._parts if at in part)
+            at = part[generator(self._seed, Draw.REPLACEMENT, position, attempt).integers(len(part))]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from jssl.data.feed import MultiCropFeed
+from jssl.data.multicrop import MultiCropFeed
 from jssl.data.pixels import PixelInfo, holes
 
 _SAMPLES = 8
@@ -38,13 +38,13 @@ def save_preview(feed: MultiCropFeed, step: int, path: str | os.PathLike[str]) -
 def sheet(rows: list[list[Image.Image]]) -> Image.Image:
     """Rows of tiles, which all have the first row's sizes."""
     row_height = max(image.height for image in rows[0]) + _GAP
-    whole = Image.new("RGB", (sum(image.width + _GAP for image in rows[0]), row_height * len(rows)), "white")
+    picture = Image.new("RGB", (sum(image.width + _GAP for image in rows[0]), row_height * len(rows)), "white")
     for y, row in enumerate(rows):
         x = 0
         for image in row:
-            whole.paste(image, (x, y * row_height))
+            picture.paste(image, (x, y * row_height))
             x += image.width + _GAP
-    return whole
+    return picture
 
 
 def tile(rgb: np.ndarray, side: int) -> Image.Image:

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import gc
+import importlib.machinery
+import logging
 import multiprocessing
 import multiprocessing.resource_tracker
 import os
@@ -21,6 +23,8 @@ import jax
 
 from jssl.data.handover import Parcel, Sender
 from jssl.errors import JsslError
+
+log = logging.getLogger(__name__)
 
 Make = Callable[[int], dict[str, Any]]
 
@@ -52,17 +56,41 @@ def stream(
     make: Make, count: int, workers: int | None, *, processes_per_host: int = 1
 ) -> Iterator[Iterator[dict[str, Any]]]:
     """Gives an iterator over make(0), ..., make(count - 1). One thread may read it while another leaves the context."""
-    workers = min(default_workers(processes_per_host) if workers is None else workers, count)
-    closed = threading.Event()
-    if workers <= 0:
-        cv2.setNumThreads(1)
-        try:
-            yield (make(index) for index in range(count) if not closed.is_set())
-        finally:
-            closed.set()
-        return
+    if workers is None:
+        workers = default_workers(processes_per_host) if count > 1 else 0
+    if workers and multiprocessing.current_process().daemon:
+        log.warning("This process is a daemon, as those of multiprocessing.Pool are, so it cannot have data workers.")
+        workers = 0
+    with _in_workers(make, count, min(workers, count)) if workers and count else _in_process(make, count) as elements:
+        yield elements
 
-    pool: list[_Worker] = []
+
+@contextlib.contextmanager
+def _in_process(make: Make, count: int) -> Iterator[Iterator[dict[str, Any]]]:
+    closed, threads = threading.Event(), cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        yield (make(index) for index in range(count) if not closed.is_set())
+    finally:
+        closed.set()
+        cv2.setNumThreads(threads)
+
+
+@contextlib.contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A spawned process first runs its parent's script, which without a `__main__` guard would start training again.
+    It leaves out a main module of this name. grain spawns from threads of its own, at a time of its choosing."""
+    main = sys.modules["__main__"]
+    before, main.__spec__ = getattr(main, "__spec__", None), importlib.machinery.ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = before
+
+
+@contextlib.contextmanager
+def _in_workers(make: Make, count: int, workers: int) -> Iterator[Iterator[dict[str, Any]]]:
+    closed, pool = threading.Event(), list[_Worker]()
 
     def receive() -> Iterator[dict[str, Any]]:
         for index in range(count):
@@ -70,13 +98,7 @@ def stream(
                 return
             yield element
 
-    try:
-        _allow_open_files()
-        multiprocessing.resource_tracker.ensure_running()  # Starting it later would unblock the signals.
-        with _stop_signals_blocked():
-            pool.extend(_Worker(_Job(make, range(first, count, workers))) for first in range(workers))
-        yield receive()
-    finally:
+    def close() -> None:
         closed.set()
         closers = [threading.Thread(target=worker.close, daemon=True) for worker in pool]
         for closer in closers:
@@ -85,6 +107,15 @@ def stream(
         for closer in closers:
             closer.join(deadline - time.monotonic())
         gc.collect()  # grain's iterators form cycles, and hold semaphores in /dev/shm.
+
+    _allow_open_files()
+    with _main_module_hidden():
+        try:
+            with _stop_signals_blocked():
+                pool.extend(_Worker(_Job(make, range(first, count, workers))) for first in range(workers))
+            yield receive()
+        finally:
+            close()
 
 
 class _Worker:
@@ -149,8 +180,10 @@ def _allow_open_files(wanted: int = 8192) -> None:
 @contextlib.contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
     """Threads and processes inherit the mask, which shields a worker during the seconds of its imports."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
+        multiprocessing.resource_tracker.ensure_running()  # Its start unblocks them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)

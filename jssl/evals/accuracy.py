@@ -1,4 +1,4 @@
-"""Counts right answers, over features that are spread over all devices.
+"""Counts right answers, over features that are split over all devices.
 
 B blocks of R rows, D width, C classes.
 """
@@ -14,10 +14,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jssl import sharding
-from jssl.evals.features import from_all
+from jssl.evals.sets import UNKNOWN
+from jssl.predict import gather
 
 TOP = (1, 5)
-UNKNOWN = -1  # The label of an image whose class the classifier lacks. It counts, and is never right.
 ROWS = P(sharding.AXES)
 _BLOCK = {"cpu": 512, "gpu": 16_384}  # Rows that fit a core's cache, and enough to fill a GPU.
 
@@ -30,15 +30,15 @@ class Rows(NamedTuple):
     used_BR: jax.Array  # False for padding.
 
 
-def spread(mesh: Mesh, x_ND: np.ndarray, labels_N: np.ndarray) -> Rows:
+def shard_rows(mesh: Mesh, x_ND: np.ndarray, labels_N: np.ndarray) -> Rows:
     """Puts each process's rows on its own devices."""
     used = np.ones(len(x_ND), bool)
-    return Rows(*(spread_array(mesh, array) for array in (x_ND, labels_N.astype(np.int32), used)))
+    return Rows(*(shard_array(mesh, array) for array in (x_ND, labels_N.astype(np.int32), used)))
 
 
-def spread_array(mesh: Mesh, array: np.ndarray) -> jax.Array:
+def shard_array(mesh: Mesh, array: np.ndarray) -> jax.Array:
     devices = mesh.local_devices
-    share = max(math.ceil(from_all(np.array([len(array)], np.int32)).max() / len(devices)), 1)
+    share = max(math.ceil(gather(np.array([len(array)], np.int32)).max() / len(devices)), 1)
     blocks = math.ceil(share / _BLOCK.get(devices[0].platform, _BLOCK["gpu"]))
     size, rest = math.ceil(share / blocks), array.shape[1:]
 

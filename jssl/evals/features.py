@@ -1,111 +1,128 @@
-"""Runs an encoder of a training state over a set of images, on all devices."""
+"""Runs a network of a training state over a set of images, on all devices. N images, D width."""
 
-import dataclasses
 import functools
-import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jssl import data, sharding, trees
+from jssl.data.unreadable import is_tolerable
+from jssl.errors import require
+from jssl.evals.sets import Labelled
+from jssl.predict import Predicted, gather, predict
 from jssl.task import Evaluation, TrainState
 from jssl.trees import Tree
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
-_UNQUEUED = ("cpu",)  # It gains nothing from a queued batch, which would hold its own temporaries.
 
 
-class Encoder(NamedTuple):
-    embed: Callable[[Tree, jax.Array], jax.Array]  # Weights and raw pixels to one vector an image, on one device.
+class Predictor(NamedTuple):
+    """A network whose weights are in the state. Each one that is made compiles anew."""
+
+    apply: Callable[..., jax.Array]  # From the weights and a feed's arrays to a row for each image, on one device.
     weights: Callable[[TrainState], Tree]
-    dtype: Any
+    dtype: jax.typing.DTypeLike
+
+    def over(self, run: Evaluation, feed: data.EvalFeed, indices: np.ndarray, **options: Any) -> Iterator[Predicted]:
+        """`options` are those of `predict`."""
+        function = functools.partial(on_devices, self.apply, self.dtype, run.mesh, self.weights(run.state))
+        return predict_in(run, function, feed, indices, **options)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Batches:
-    images: data.EvalImages
-    indices: np.ndarray  # [batches, images], with -1 for padding.
+class Encoded(NamedTuple):
+    """This process's share of the features of a labelled set."""
 
-    def __call__(self, number: int) -> dict[str, Any]:
-        return self.images.batch(self.indices[number])
+    images: Labelled
+    x_ND: np.ndarray
+    indices_N: np.ndarray
+    total: int  # Over all processes.
+
+    @property
+    def labels_N(self) -> np.ndarray:
+        return self.images.labels[self.indices_N]
+
+    @property
+    def unreadable(self) -> int:
+        return len(self.images.indices) - self.total
+
+    def only(self, indices: np.ndarray) -> "Encoded":
+        if len(indices) == len(self.images.indices):  # A copy might not fit in memory.
+            return self
+        own = np.isin(self.indices_N, indices)
+        return Encoded(self.images.only(indices), self.x_ND[own], self.indices_N[own], total(own.sum()))
 
 
-@functools.cache
-def _sharded(encoder: Encoder, mesh: Mesh) -> Callable[[Tree, jax.Array], jax.Array]:
-    def run(weights: Tree, images: jax.Array) -> jax.Array:
-        specs = sharding.specs(weights, mesh)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def on_devices(
+    apply: Callable[..., jax.Array], dtype: jax.typing.DTypeLike, mesh: Mesh, weights: Tree, *arrays: jax.Array
+) -> jax.Array:
+    """Each device applies the network to its rows. Stacked blocks arrive as shards, as they do in training."""
+    specs, rows = sharding.specs(weights, mesh), P(sharding.AXES)
 
-        def on_device(weights: Tree, images: jax.Array) -> jax.Array:
-            shards = trees.flatten(sharding.as_shards(weights, specs, encoder.dtype, encoder.dtype))
-            ready = {path: leaf if trees.is_stacked(path) else sharding.whole(leaf) for path, leaf in shards.items()}
-            return encoder.embed(trees.unflatten(ready), images).astype(np.float32)
-
-        rows = P(sharding.AXES)
-        return jax.shard_map(on_device, mesh=mesh, in_specs=(specs, rows), out_specs=rows, check_vma=False)(
-            weights, images
+    def on_device(weights: Tree, arrays: tuple[jax.Array, ...]) -> jax.Array:
+        ready = jax.tree.map_with_path(
+            lambda keys, leaf: leaf if trees.is_stacked(sharding.path_of(keys)) else sharding.gather(leaf),
+            sharding.as_shards(weights, specs, dtype, dtype),
+            is_leaf=sharding.is_shard,
         )
+        output = apply(ready, *arrays)
+        return output.astype(jnp.promote_types(output.dtype, jnp.float32))
 
-    return jax.jit(run)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=(specs, rows), out_specs=rows, check_vma=False)(weights, arrays)
 
 
-def extract(
-    encoder: Encoder,
+def predict_in(
+    run: Evaluation, function: Callable[..., Any], feed: data.EvalFeed, indices: np.ndarray, **options: Any
+) -> Iterator[Predicted]:
+    """`predict` on a run's devices, with a line in the log now and then."""
+    options |= {"processes_per_node": run.processes_per_node, "keep_going": run.keep_going}
+    told = time.monotonic()
+    for batch in predict(function, feed, indices, run.mesh, **options):
+        yield batch
+        if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
+            told = time.monotonic()
+            logger.info("Encoded %d%% of %s images.", 100 * batch.done // len(indices), f"{len(indices):,}")
+
+
+def encode(
+    predictor: Predictor,
     run: Evaluation,
-    images: data.EvalImages,
-    indices: np.ndarray,
+    images: Labelled,
+    sizes: tuple[int, int],
     batch_size: int,
     workers: int | None,
-    *,
-    quiet: bool = False,
-) -> tuple[np.ndarray, np.ndarray]:
-    """This process's share of the features, and the indices that they belong to. Unreadable images are left out, and
-    named unless `quiet`."""
-    mesh, place = run.mesh, sharding.by_device(run.mesh)
-    padded = np.pad(indices, (0, -len(indices) % (mesh.size * batch_size)), constant_values=-1)
-    own = padded.reshape(-1, mesh.size, batch_size)[:, sharding.local_positions(mesh)]
-    own = own.reshape(len(own), -1)
-    function, weights = _sharded(encoder, mesh), encoder.weights(run.state)
-
-    def started(batches: Iterator[dict[str, Any]]) -> Iterator[tuple[jax.Array, np.ndarray]]:
-        for batch in batches:
-            run.keep_going()
-            for name, reason in () if quiet else batch["unreadable"]:
-                logger.warning("Cannot read %a, which is left out of the evaluation: %s", name, reason)
-            yield function(weights, jax.make_array_from_process_local_data(place, batch["images"])), batch["valid"]
-
-    features, valid, filled, told = np.empty(0, np.float32), list[np.ndarray](), 0, time.monotonic()
-    with data.stream(_Batches(images, own), len(own), workers, processes_per_host=run.processes_per_node) as batches:
-        outputs = started(batches)
-        if mesh.local_devices[0].platform not in _UNQUEUED:  # Starts the next batch before this one is fetched.
-            outputs = (first for first, _ in itertools.pairwise(itertools.chain(outputs, [None])) if first)
-        for output, is_valid in outputs:
-            shards = sorted(output.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-            rows = np.concatenate([shard.data for shard in shards])[is_valid]
-            if not valid:
-                features = np.empty((np.count_nonzero(own >= 0), *rows.shape[1:]), np.float32)
-            features[filled : filled + len(rows)] = rows
-            filled += len(rows)
-            valid.append(is_valid)
-            if time.monotonic() - told > _SECONDS_BETWEEN_LINES:
-                told = time.monotonic()
-                logger.info("Encoded %d%% of %s images.", 100 * len(valid) // len(own), f"{len(indices):,}")
-    return features[:filled], own.ravel()[np.concatenate(valid)]
+) -> Encoded:
+    """The features of a set under the test transform, whose `sizes` are those of the resize and of the crop."""
+    batches = -(-len(images.indices) // (run.mesh.size * batch_size))
+    most, feed = batches * batch_size * len(run.mesh.local_devices), data.EvalImages(images.dataset, *sizes)
+    x_ND, indices, filled = np.empty(0, np.float32), list[np.ndarray](), 0
+    for batch in predictor.over(run, feed, images.indices, batch_size=batch_size, workers=workers):
+        if not indices:  # Joining the batches at the end would take twice the memory.
+            x_ND = np.empty((most, *batch.outputs.shape[1:]), np.float32)
+        x_ND[filled : filled + len(batch.indices)] = batch.outputs
+        filled += len(batch.indices)
+        indices.append(batch.indices.astype(np.int32))
+    return Encoded(images, x_ND[:filled], np.concatenate(indices), total(filled))
 
 
-def from_all(array: np.ndarray) -> np.ndarray:
-    """The rows of all processes, which may have different numbers of them."""
-    if jax.process_count() == 1:
-        return array
-    counts = multihost_utils.process_allgather(np.int32(len(array)))
-    padded = np.pad(array, [(0, counts.max() - len(array))] + [(0, 0)] * (array.ndim - 1))
-    parts = multihost_utils.process_allgather(padded)
-    return np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
+def require_readable(images: Labelled, read: int, max_unreadable: float) -> None:
+    asked = len(images.indices)
+    require(
+        read and is_tolerable(asked - read, asked, max_unreadable),
+        f"{asked - read} of the {asked} files of {images.key} could not be read, and data.max_unreadable is "
+        f"{max_unreadable}. The log names them. Repair or remove them, or raise that share.",
+    )
+
+
+def total(count: int | np.integer) -> int:
+    """The sum over all processes."""
+    return int(gather(np.array([count], np.int32)).sum())

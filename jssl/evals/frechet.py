@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import logging
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -64,13 +63,10 @@ def load(path: Path) -> Moments | None:
 
 
 def save(path: Path, moments: Moments) -> None:
-    partial = path.with_name(f".{os.getpid()}-{path.name}")
+    """Jobs that share the cache may save at once: each writes a whole file under a name of its own."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            np.savez(partial, count=moments.count, total=moments.total_D, outer=moments.outer_DD)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with files.atomic(path) as partial, partial.open("wb") as file:
+            np.savez(file, count=moments.count, total=moments.total_D, outer=moments.outer_DD)
     except OSError as error:
         logger.warning("Could not cache the real images' statistics: %s. JSSL_CACHE moves the cache.", error)

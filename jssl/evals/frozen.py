@@ -13,7 +13,7 @@ import jax
 from jssl import data, weights
 from jssl.compute import Compute
 from jssl.errors import UsageError, require
-from jssl.evals.features import Encoder
+from jssl.evals.features import Predictor
 from jssl.models.backbone import Backbone, make_backbone, n_layers
 from jssl.models.views import Features
 from jssl.task import TrainState
@@ -26,7 +26,7 @@ PATH = f"aux.{AUX}"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frozen:
-    """Methods that take `params` run under `shard_map`, on `aux[AUX]` as `Task.loss` and `features.extract` give it."""
+    """Methods that take `params` run under `shard_map`, on `aux[AUX]` as `Task.loss` and a `Predictor` give it."""
 
     source: weights.Weights
     compute: Compute = Compute()  # noqa: RUF009
@@ -80,9 +80,8 @@ class Frozen:
         output: Any = self.backbone.apply({"params": params}, images, tuple(layers), norm, method="intermediate")
         return output
 
-    def cls_encoder(self) -> Encoder:
-        """For `features.extract` and `knn.evaluate`. Each one that is made compiles anew."""
-        return Encoder(lambda params, raw: self(params, raw).cls, params_of, self.compute.dtype)
+    def cls_predictor(self) -> Predictor:
+        return Predictor(lambda params, raw: self(params, raw).cls, params_of, self.compute.dtype)
 
 
 def params_of(state: TrainState) -> Tree:

@@ -14,7 +14,10 @@ from jax.sharding import PartitionSpec as P
 from jssl import data, sharding
 from jssl.config.run import EvaluationConfig, EvaluationSet
 from jssl.errors import require
-from jssl.evals.features import Encoder, extract, from_all
+from jssl.evals import accuracy
+from jssl.evals.features import Encoded, Predictor, encode
+from jssl.evals.sets import Labelled
+from jssl.predict import gather
 from jssl.task import Evaluation, Metrics
 from jssl.weights import ModelSpec
 
@@ -27,8 +30,8 @@ _EXCHANGED = 2**24  # The most neighbours that all devices together hand in at a
 
 class LabelledSets(NamedTuple):
     metric_prefix: str
-    train: data.Dataset
-    val: data.Dataset
+    train: Labelled
+    val: Labelled
 
 
 def open_sets(
@@ -36,24 +39,18 @@ def open_sets(
 ) -> dict[str, LabelledSets]:
     """The run's k-NN evaluators by name: `knn` for `evaluation.val_path`, and those of `evaluation.sets`."""
 
-    def labelled(path: str, key: str) -> data.Dataset:
-        dataset = data.open_dataset(data_config, path, key=key, like=training.pixels) if path else training
+    def labelled(path: str, key: str) -> Labelled:
         require(
-            dataset.labels is not None,
-            f"k-NN needs labels, but {path or 'data.path'} has none. Set {key} to images in one folder for each class.",
+            path or training.labels is not None,
+            f"k-NN needs labels, but data.path has none. Set {key} to images in one folder for each class.",
         )
-        return dataset
+        dataset = data.open_dataset(data_config, path, key=key, like=training.pixels) if path else training
+        return Labelled.of(dataset, key if path else "data.path", config.max_images)
 
     def open_pair(paths: EvaluationConfig | EvaluationSet, section: str, prefix: str) -> LabelledSets:
-        train, val = (
-            labelled(paths.train_path, f"{section}.train_path"),
-            labelled(paths.val_path, f"{section}.val_path"),
-        )
-        require(
-            set(train.classes) & set(val.classes),
-            f"{section}.train_path and {section}.val_path share no class name. Name the classes alike in both.",
-        )
-        return LabelledSets(prefix, train, val)
+        train = labelled(paths.train_path, f"{section}.train_path")
+        val = labelled(paths.val_path, f"{section}.val_path")
+        return LabelledSets(prefix, train, val.matched(train.classes, train.key))
 
     require("knn" not in config.sets, "The name knn is that of evaluation.val_path. Rename evaluation.sets.knn.")
     sets = {"knn": open_pair(config, "evaluation", "")} if config.val_path else {}
@@ -140,7 +137,7 @@ def search(
         run.keep_going()
         part = slice(start, start + size)
         found = nearest(queries_QD[part], bank_ND, ids_N.astype(np.int32), k, run.mesh.local_devices)
-        yield part, *_merged(*(from_all(x[None]) for x in found))
+        yield part, *_merged(*(gather(x[None]) for x in found))
 
 
 def class_scores(
@@ -160,15 +157,27 @@ def normalize(x_ND: np.ndarray) -> np.ndarray:
     return x_ND
 
 
-def labelled_indices(dataset: data.Dataset, max_images: int | None) -> np.ndarray:
-    """All images that have a label, or a fixed sample of them, in order."""
-    assert dataset.labels is not None
-    indices = np.flatnonzero(dataset.labels >= 0)
-    return np.sort(np.random.default_rng(0).permutation(indices)[:max_images]) if max_images else indices
+def score(
+    run: Evaluation,
+    bank: Encoded,
+    queries: Encoded,
+    ks: Sequence[int] = (NEIGHBOURS,),
+    temperature: float = TEMPERATURE,
+    skipped: int = 0,
+) -> np.ndarray:
+    """[len(ks), len(TOP)] percentages, with the `skipped` nearest neighbours left out. Features have unit length."""
+    train, queries_QD, truth_Q = bank.images, gather(queries.x_ND), gather(queries.labels_N)
+    right, most = np.zeros((len(ks), len(accuracy.TOP)), np.int64), min(max(ks) + skipped, bank.total)
+    for part, similarity, found in search(queries_QD, bank.x_ND, bank.indices_N, most, run):
+        neighbours = similarity[:, skipped:], train.labels[found[:, skipped:]]
+        for row, k in enumerate(ks):
+            votes = class_scores(*neighbours, len(train.classes), k, temperature)
+            right[row] += accuracy.hits(votes, truth_Q[part]).sum(0)
+    return 100 * right / queries.total
 
 
 def evaluate(
-    encoder: Encoder,
+    predictor: Predictor,
     sets: LabelledSets,
     spec: ModelSpec,
     config: EvaluationConfig,
@@ -176,26 +185,12 @@ def evaluate(
     run: Evaluation,
 ) -> Metrics:
     """The score that a training run logs."""
-    assert sets.train.labels is not None and sets.val.labels is not None
-    asked = 0
-
-    def features(dataset: data.Dataset) -> tuple[np.ndarray, np.ndarray]:
-        nonlocal asked
-        indices = labelled_indices(dataset, config.max_images)
-        asked += len(indices)
-        images = data.EvalImages(dataset, spec.resize_size, spec.crop_size)
-        x, indices = extract(encoder, run, images, indices, config.batch_size, workers)
-        return normalize(x), indices.astype(np.int32)
-
-    bank, bank_ids = features(sets.train)
-    queries, query_ids = map(from_all, features(sets.val))
-    n_bank = len(from_all(bank_ids))
-    require(n_bank and len(queries), "No image of a k-NN set could be read. The log names the files.")
-    truth, correct = np.array(sets.val.classes)[sets.val.labels[query_ids]], 0
-    for part, similarity, ids in search(queries, bank, bank_ids, NEIGHBOURS, run):
-        predicted = class_scores(similarity, sets.train.labels[ids], len(sets.train.classes), NEIGHBOURS).argmax(1)
-        correct += int((np.array(sets.train.classes)[predicted] == truth[part]).sum())
-    scores = {"knn_top1": 100 * correct / len(queries), "knn_val_images": len(queries)}
-    if unreadable := asked - n_bank - len(queries):
+    sizes = spec.resize_size, spec.crop_size
+    bank, queries = (encode(predictor, run, x, sizes, config.batch_size, workers) for x in (sets.train, sets.val))
+    require(bank.total and queries.total, "No image of a k-NN set could be read. The log names the files.")
+    for encoded in bank, queries:
+        normalize(encoded.x_ND)
+    scores = {"knn_top1": float(score(run, bank, queries)[0, 0]), "knn_val_images": queries.total}
+    if unreadable := bank.unreadable + queries.unreadable:
         scores["knn_unreadable"] = unreadable
     return {sets.metric_prefix + name: value for name, value in scores.items()}

@@ -1,86 +1,104 @@
-"""Runs an encoder over a data set, and writes the features to an `.npz` file without holding them in memory."""
+"""What `embed` takes and gives, and an `.npz` file of features that are never all in memory."""
 
-import collections
 import contextlib
 import dataclasses
 import math
+import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from PIL import Image
 
-from jssl.data.config import DataConfig
-from jssl.data.dataset import Dataset
-from jssl.data.evaluation import EvalImages
-from jssl.data.unreadable import UnreadableLog
-from jssl.data.workers import stream
+from jssl import data, files
+from jssl.data.decode import SUFFIXES
+from jssl.data.sources.folder import suffix
+from jssl.data.user_source import ListSource
 from jssl.errors import UsageError, require
-from jssl.weights.encoder import Encoder
 
-Rows = dict[str, np.ndarray]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Batches:
-    images: EvalImages
-    size: int
-
-    def __call__(self, number: int) -> dict[str, Any]:
-        indices = np.arange(number * self.size, (number + 1) * self.size)
-        return self.images.batch(np.where(indices < len(self.images.dataset), indices, -1).tolist())
+PathLike = str | os.PathLike[str]
+Picture = PathLike | bytes | Image.Image | np.typing.ArrayLike | data.Sample[object]
+Images = PathLike | Image.Image | Iterable[Picture]
 
 
-def embed(
-    encoder: Encoder,
-    dataset: Dataset,
-    *,
-    size: int | None = None,
-    patches: bool = False,
-    batch_size: int = 32,
-    workers: int | None = None,
-) -> Iterator[tuple[int, Rows]]:
-    """Yields, batch by batch, how many images were tried, and `paths`, `cls` and perhaps `patches` of the readable
-    ones. `size` replaces the encoder's crop size; the resize keeps its proportion to it."""
-    size = size or encoder.crop_size
-    count = -(-len(dataset) // batch_size)
-    batch_size = -(-len(dataset) // count)  # Even batches need the least padding.
-    images = EvalImages(dataset, round(size * encoder.resize_size / encoder.crop_size), size)
-    unreadable = UnreadableLog(DataConfig(max_unreadable=1.0))
-    pending: collections.deque[tuple[int, np.ndarray, dict[str, Any]]] = collections.deque()
+@dataclasses.dataclass(frozen=True, eq=False)
+class Embeddings(Mapping[str, np.ndarray]):
+    """A row for each image. The arrays are also items, as in the file that `jssl embed` writes."""
 
-    def finish(start: int, valid: np.ndarray, outputs: dict[str, Any]) -> tuple[int, Rows]:
-        paths = np.array([dataset.name(start + row) for row in np.flatnonzero(valid).tolist()], np.str_)
-        rows = {name: np.asarray(values)[valid] for name, values in outputs.items()}
-        return min(batch_size, len(dataset) - start), {"paths": paths, **rows}
+    paths: np.ndarray  # Files' paths, or for images in memory `x[0]`, `x[1]` and so on.
+    cls: np.ndarray  # [images, width]
+    patches: np.ndarray | None = None  # [images, patches, width], if they were asked for.
 
-    with stream(_Batches(images, batch_size), count, workers) as batches:
-        for number, batch in enumerate(batches):
-            unreadable.add(batch, batch_size)
-            features = encoder(batch["images"])
-            outputs = {"cls": features.cls, **({"patches": features.patches} if patches else {})}
-            pending.append((number * batch_size, np.array(batch["valid"]), outputs))
-            if len(pending) > 1:  # The device works on one batch while the next is decoded.
-                yield finish(*pending.popleft())
-        yield finish(*pending.popleft())
+    def __getitem__(self, key: str) -> np.ndarray:
+        if (array := vars(self)[key]) is None:
+            raise KeyError(key)
+        return array
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, array in vars(self).items() if array is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
-def write_npz(out: Path, batches: Iterable[Rows], expected_rows: int) -> int:
+class InMemory(data.EvalImages):
+    """Rows must match the caller's list, so no image is left out."""
+
+    def read(self, index: int) -> dict[str, np.ndarray]:
+        try:
+            return super().read(index)
+        except data.Unreadable as error:
+            pixels = self.dataset.pixels
+            raise UsageError(
+                f"Cannot embed {self.dataset.name(index)}: {str(error).partition(';')[0]}. This encoder takes raw "
+                f"pixels, in {pixels.channels} channels of {pixels.dtype}."
+            ) from None
+
+
+def open_images(x: Images, pixels: data.PixelInfo) -> tuple[data.Dataset, bool]:
+    """The images in an encoder's format, and whether they are in this process's memory."""
+    config, items = data.DataConfig(), _as_sequence(x)
+    require(len(items), "x holds no images.")
+    are_paths = isinstance(items, list) and all(isinstance(item, str | os.PathLike) for item in items)
+    if are_paths and (items[0] is x or not any(suffix(os.fspath(item)) in SUFFIXES for item in items)):
+        return data.open_dataset(config, list(map(os.fspath, items)), key="x", like=pixels), False
+    dataset = data.Dataset([[ListSource(items, "x")]], None, config.max_pixels)
+    dataset.pixels = pixels
+    return dataset, not are_paths
+
+
+def _as_sequence(x: Any) -> Sequence[Any]:
+    if isinstance(x, str | os.PathLike | bytes | Image.Image | data.Sample):
+        return [x]
+    if isinstance(x, tuple) or getattr(x, "ndim", None) == 1 or isinstance(x, Iterator | Set):
+        return list(x)
+    require(
+        hasattr(x, "__len__") and hasattr(x, "__getitem__") and not isinstance(x, Mapping),
+        f"x is a {type(x).__name__}. Give a path, or a list of paths, PIL images or arrays.",
+    )
+    require(
+        getattr(x, "ndim", 4) == 4,  # One image would pass for a stack of grey ones.
+        f"x has the shape {list(getattr(x, 'shape', ()))}. Give [images, height, width, channels], or a list.",
+    )
+    return x  # One that loads its images on demand, such as a PyTorch data set, goes on doing so.
+
+
+def write_npz(out: Path, batches: Iterable[Embeddings], expected_rows: int) -> int:
     """Returns the number of rows. An array's header holds its length, which unreadable images change, so the features
     wait in nameless files beside `out` until the end."""
-    partial = out.with_name(f".{out.name}.partial")
     paths: list[np.ndarray] = []
     row_shapes: dict[str, tuple[int, ...]] = {}
     try:
         with contextlib.ExitStack() as stack:
             out.parent.mkdir(parents=True, exist_ok=True)
-            stack.callback(partial.unlink, missing_ok=True)
+            partial = stack.enter_context(files.atomic(out))
             archive = stack.enter_context(zipfile.ZipFile(partial, "w"))
             spools: dict[str, IO[bytes]] = {}
-            for rows in batches:
+            for rows in map(dict, batches):
                 paths.append(rows.pop("paths"))
                 if not spools:
                     row_shapes = {name: values.shape[1:] for name, values in rows.items()}
@@ -97,8 +115,6 @@ def write_npz(out: Path, batches: Iterable[Rows], expected_rows: int) -> int:
                     np.lib.format.write_array_header_1_0(entry, header)
                     spool.seek(0)
                     shutil.copyfileobj(spool, entry, 1 << 22)
-            archive.close()
-            partial.replace(out)
     except OSError as error:
         raise UsageError(f"Cannot write {out}: {error}. Free some space, or choose another --out.") from error
     return len(names)

@@ -3,26 +3,28 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jssl import sharding, trees
+from jssl import data, sharding, trees
 from jssl.compute import DTYPES, Compute
-from jssl.data.pixels import PixelInfo
 from jssl.errors import require
 from jssl.models.backbone import Backbone, make_backbone, n_layers
 from jssl.models.views import Features
+from jssl.predict import predict
 from jssl.trees import Tree
+from jssl.weights.embedding import Embeddings, Images, InMemory, open_images
 from jssl.weights.model import Weights
 from jssl.weights.sources import open_weights
 from jssl.weights.tensors import whole
 
 # A CPU takes a batch a few images at a time, so that the activations stay in its caches.
 _CPU_PIXELS_PER_CORE = 2 * 224**2
+_MOST_PATCHES_A_SIDE = 128  # Attention's memory grows with the fourth power of this.
 
 
 class Encoder:
@@ -43,12 +45,14 @@ class Encoder:
         }
         self._params = trees.unflatten(params)["backbone"]
 
-    def __call__(self, images: Any) -> Features:
+    def __call__(self, images: np.typing.ArrayLike) -> Features:
         """`[B, H, W, C]` raw pixels (0 to 255 for 8-bit models), normalised here but not resized. The result has `cls`
         `[B, D]`, `storage` `[B, R, D]` and `patches` `[B, P, D]`, row by row."""
         return _encode(self._model, self.pixels, None, True, self._params, self._checked(images))
 
-    def intermediate(self, images: Any, layers: int | Sequence[int] = 1, *, norm: bool = True) -> list[Features]:
+    def intermediate(
+        self, images: np.typing.ArrayLike, layers: int | Sequence[int] = 1, *, norm: bool = True
+    ) -> list[Features]:
         """The outputs of the last `layers` blocks, or of the listed ones, shallowest first. Each goes through the final
         norm unless `norm` is false. A ConvNeXt counts its four stages."""
         count = n_layers(self._model.config)
@@ -59,7 +63,29 @@ class Encoder:
         )
         return _encode(self._model, self.pixels, tuple(chosen), norm, self._params, self._checked(images))
 
-    def _checked(self, images: Any) -> Any:
+    def embed(
+        self,
+        x: Images,
+        *,
+        patches: bool = False,
+        size: int | None = None,
+        batch_size: int = 32,
+        workers: int | None = None,
+    ) -> Embeddings:
+        """What `jssl embed` writes: the features of images of any sizes, resized and cropped as the weights specify.
+
+        `x` is anything that `data.path` takes, or a list of paths, PIL images or arrays of raw pixels. A file that
+        cannot be read is named in the log and left out; an unusable image in memory is an error. `size` replaces the
+        side of the crop. `workers` is the number of decoding processes: by default none for images in memory.
+        """
+        check_options(self.stride, size, batch_size, workers, str)
+        dataset, in_memory = open_images(x, self.pixels)
+        feed = (InMemory if in_memory else data.EvalImages)(dataset, *transform_sizes(self, size))
+        workers = 0 if in_memory and workers is None else workers
+        parts = [part for _, part in embed_batches(self, feed, patches, batch_size, workers)]
+        return Embeddings(**{key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
+
+    def _checked(self, images: np.typing.ArrayLike) -> np.ndarray | jax.Array:
         images = images if isinstance(images, jax.Array) else np.asarray(images)
         require(
             images.ndim == 4 and images.shape[3] in {self.channels, 1 if self.pixels.rgb else self.channels},
@@ -74,9 +100,48 @@ class Encoder:
         return images
 
 
+def check_options(
+    stride: int, size: int | None, batch_size: int, workers: int | None, spelled: Callable[[str], str]
+) -> None:
+    """`spelled` gives an option's name as the user wrote it."""
+    largest = stride * _MOST_PATCHES_A_SIDE
+    require(
+        size is None or stride <= size <= largest,
+        f"{spelled('size')} is {size}, but this model needs from {stride} to {largest} pixels.",
+    )
+    require(batch_size > 0, f"{spelled('batch_size')} is {batch_size}, but must be positive.")
+    require((workers or 0) >= 0, f"{spelled('workers')} is {workers}, but must be 0 or more.")
+
+
+def transform_sizes(encoder: Encoder, size: int | None) -> tuple[int, int]:
+    """Of the resize and the crop. `size` replaces the stored crop, and the resize keeps its proportion to it."""
+    size = size or encoder.crop_size
+    return round(size * encoder.resize_size / encoder.crop_size), size
+
+
+def embed_batches(
+    encoder: Encoder, feed: data.EvalImages, patches: bool, batch_size: int, workers: int | None
+) -> Iterator[tuple[int, Embeddings]]:
+    """Each comes with the number of images that have been tried so far."""
+
+    def features(images: jax.Array) -> dict[str, jax.Array]:
+        output = encoder(images)
+        return {"cls": output.cls} | ({"patches": output.patches} if patches else {})
+
+    count, read = len(feed.dataset), 0
+    batch_size = -(-count // -(-count // batch_size))  # Even batches need the least padding.
+    mesh = sharding.make_mesh(list(jnp.zeros(()).devices()), 1)  # The default device.
+    for batch in predict(features, feed, np.arange(count), mesh, batch_size=batch_size, workers=workers):
+        read += len(batch.indices)
+        yield batch.done, Embeddings(np.array(batch.origins, np.str_), **batch.outputs)
+    require(
+        read, f"None of the {count:,} images could be read, such as {feed.dataset.name(0)}. The log has the reasons."
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _encode(
-    model: Backbone, pixels: PixelInfo, layers: tuple[int, ...] | None, norm: bool, params: Tree, images: jax.Array
+    model: Backbone, pixels: data.PixelInfo, layers: tuple[int, ...] | None, norm: bool, params: Tree, images: jax.Array
 ) -> Any:
     def run(images: jax.Array) -> Any:
         images = pixels.normalize(jnp.broadcast_to(images, (*images.shape[:3], pixels.channels)))

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jssl.evals import inspection
 from jssl.losses import prototypes
 from jssl.report import health
-from jssl.tasks.dino import inspection, network
+from jssl.tasks.dino import network
 
 rng = np.random.default_rng(0)
 

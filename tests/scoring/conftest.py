@@ -9,8 +9,7 @@ import pytest
 
 import jssl
 from jssl import data
-from jssl.tasks.scoring.config import KnnConfig
-from jssl.tasks.scoring.sets import Labelled
+from jssl.evals.sets import Labelled
 from tests import support
 from tests.weights.support import random_weights, saved, vit
 
@@ -28,7 +27,7 @@ class World(NamedTuple):
         return self.folder / f"{name}.npy"
 
     def labelled(self):
-        return Labelled.open(KnnConfig(), data.PixelInfo(), str(self.path("train")), "train")
+        return Labelled.of(data.open_dataset(data.DataConfig(), self.path("train")), "train")
 
     def settings(self, changes=None):
         paths = {"evaluation.train_path": self.path("train"), "evaluation.val_path": self.path("val")}

@@ -6,15 +6,14 @@ from PIL import Image
 
 from jssl import cli
 from jssl.errors import UsageError
+from jssl.evals.sets import Labelled
 from jssl.tasks import load_config
 from jssl.tasks.scoring import base
-from jssl.tasks.scoring.config import FewShotConfig
-from jssl.tasks.scoring.sets import Labelled
 from tests.scoring.conftest import save_set
 from tests.support import arguments
 from tests.weights.support import fails, random_weights, saved, vit
 
-UNEVEN = Labelled("train", None, np.arange(111), np.repeat([0, 1, 2, 3], [100, 8, 2, 1]))
+UNEVEN = Labelled("train", None, np.arange(111), "abcd", np.repeat([0, 1, 2, 3], [100, 8, 2, 1]))
 
 
 def counts(indices):
@@ -29,8 +28,7 @@ def test_the_hold_out_leaves_every_class_an_image():
 
 @pytest.mark.parametrize(("size", "expected"), [(5, [5, 5, 2, 1]), (1, [1, 1, 1, 1]), (0.29, [29, 2, 1, 1])])
 def test_few_shot_keeps_a_count_or_a_share_of_each_class(size, expected):
-    config = FewShotConfig(k_or_percent=size, n_tries=2)
-    tries = [*UNEVEN.tries(config, seed=0), *UNEVEN.tries(config, seed=1)]
+    tries = [*UNEVEN.tries(size, 2, seed=0), *UNEVEN.tries(size, 2, seed=1)]
     assert [counts(kept) for kept in tries] == [expected] * 4 and len({tuple(kept) for kept in tries}) == 4
 
 
@@ -98,7 +96,7 @@ def test_unreadable_images_are_counted_apart_up_to_a_limit(world, tmp_path):
     (tmp_path / "val" / "3" / "broken.png").write_bytes(b"not an image")
     changes = {"evaluation.val_path": tmp_path / "val"}
     assert world.run("knn", tmp_path / "run", changes) == world.run("knn", tmp_path / "run") | {"knn_unreadable": 1}
-    with pytest.raises(UsageError, match="1 of the 76 images"):
+    with pytest.raises(UsageError, match="1 of the 76 files"):
         world.run("knn", tmp_path / "run", changes | {"data.max_unreadable": 0})
 
 

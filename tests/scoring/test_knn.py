@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jssl.evals import features, knn
-from jssl.tasks.scoring.config import FewShotConfig
+from jssl import predict
+from jssl.evals import knn
 from tests.scoring.conftest import save_set, table, top
 from tests.support import rows
 
@@ -35,7 +35,7 @@ def test_blocks_and_devices_change_no_neighbour_even_among_ties(monkeypatch, dev
 def test_every_k_equals_a_plain_search_on_one_device_and_on_four(world, tmp_path, monkeypatch):
     scores = world.run("knn", tmp_path / "1")
     monkeypatch.setattr(knn, "_EXCHANGED", 25 * 200 * 4)  # Three slices of queries.
-    monkeypatch.setattr(features, "_UNQUEUED", ())  # As on a GPU.
+    monkeypatch.setattr(predict, "_UNQUEUED", ())  # As on a GPU.
     assert world.run("knn", tmp_path / "4", devices=4) == scores
     assert scores["knn_val_images"] == 75 and scores["knn_top1"] == scores["knn_k20_top1"] > 30
     for k, row in zip((10, 20, 100, 200), table(tmp_path / "1", "knn"), strict=True):
@@ -63,7 +63,7 @@ def test_few_shot_gives_the_mean_and_deviation_of_its_tries(world, tmp_path):
             world.labels["val"],
             1,
         )
-        for kept in train.tries(FewShotConfig(k_or_percent=3, n_tries=3), seed=0)
+        for kept in train.tries(3, 3, seed=0)
     ]
     assert scores["knn_top1"] == pytest.approx(np.mean(found))
     assert scores["knn_top1_std"] == pytest.approx(np.std(found, ddof=1)) and scores["knn_top1_std"] > 0

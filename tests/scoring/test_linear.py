@@ -96,7 +96,7 @@ def test_each_try_sees_each_of_its_images_once_a_pass_with_its_label(world, tmp_
     task = open_task(world, LINEAR | changes)
     group = task.feed.group(5, 0)
     seen = group["images"][:, :, 0, 0, 0]
-    np.testing.assert_array_equal(np.sort(seen), task.tries)
+    np.testing.assert_array_equal(np.sort(seen), task.subsets)
     np.testing.assert_array_equal(group["labels"], seen % 4)
     assert set(seen[0]) != set(seen[1])
 

@@ -5,7 +5,6 @@ from sklearn.linear_model import LogisticRegression
 
 from jssl import sharding
 from jssl.evals import accuracy, logistic
-from jssl.tasks.scoring.config import FewShotConfig
 from tests.scoring.conftest import LOGREG, table, top
 
 
@@ -22,7 +21,7 @@ def their_sweep(x, labels, tune_x, tune_labels):
 def test_weights_agree_with_scikit_learn_also_without_some_classes(world, monkeypatch):
     monkeypatch.setitem(accuracy._BLOCK, "cpu", 32)
     x, labels, mesh = world.cls["train"], 2 * world.labels["train"] + 1, sharding.make_mesh(jax.devices(), 1)
-    problem, fit = logistic.Problem(mesh, accuracy.spread(mesh, x, labels), 20), None
+    problem, fit = logistic.Problem(mesh, accuracy.shard_rows(mesh, x, labels), 20), None
     for c in 1e-6, 1e-2, 1.0, 1e3:
         fit, expected = problem.fit(c, fit and fit.model, 1e-12, 5000, lambda: None), theirs(x, labels, c)
         weight, bias = map(np.asarray, fit.model)
@@ -52,7 +51,7 @@ def test_few_shot_holds_out_first_and_does_not_refit(world, tmp_path):
     scores = world.run("logreg", tmp_path, LOGREG | {"few_shot.k_or_percent": 4, "few_shot.n_tries": 2})
     x, labels, found = world.cls["train"], world.labels["train"], []
     rest, held = world.labelled().hold_out(0.01, seed=0)
-    for kept in rest.tries(FewShotConfig(k_or_percent=4, n_tries=2), seed=0):
+    for kept in rest.tries(4, 2, seed=0):
         c, _ = their_sweep(x[kept], labels[kept], x[held.indices], labels[held.indices])
         found.append(100 * theirs(x[kept], labels[kept], c).score(world.cls["val"], world.labels["val"]))
     assert [scores["top1"], scores["top1_std"]] == pytest.approx([np.mean(found), np.std(found, ddof=1)])

@@ -14,13 +14,12 @@ import jax.numpy as jnp
 from jssl import data, trees, weights
 from jssl.compute import Compute
 from jssl.config import schema
-from jssl.evals import knn
-from jssl.evals.features import Encoder
+from jssl.evals import inspection, knn
+from jssl.evals.features import Predictor
 from jssl.models.backbone import make_backbone
 from jssl.models.views import Features, View
 from jssl.report.verdict import verdict
 from jssl.task import Evaluator, Exporter, Hooks, Metrics, TrainState, metric_prefix
-from jssl.tasks.dino import inspection
 from jssl.tasks.encoder.config import EncoderConfig
 from jssl.tasks.encoder.images import Images
 from jssl.trees import Tree
@@ -35,11 +34,11 @@ def knn_evaluators(specs: Specs, images: Images, config: EncoderConfig, compute:
     evaluators: dict[str, Evaluator] = {}
     for unit, spec in specs.items():
         prefix = metric_prefix(unit, specs)
-        encoder = Encoder(functools.partial(_cls, spec, compute), functools.partial(_average, unit), compute.dtype)
+        predictor = Predictor(functools.partial(_cls, spec, compute), functools.partial(_average, unit), compute.dtype)
         for name, sets in images.knn_sets.items():
             sets = sets._replace(metric_prefix=prefix + sets.metric_prefix)
             evaluators[prefix + name] = functools.partial(
-                knn.evaluate, encoder, sets, spec, config.evaluation, config.data.workers
+                knn.evaluate, predictor, sets, spec, config.evaluation, config.data.workers
             )
     return evaluators
 
@@ -50,11 +49,13 @@ def health_inspectors(specs: Specs, images: Images, config: EncoderConfig, compu
         return inspectors
     for unit, spec in specs.items():
         prefix = metric_prefix(unit, specs)
-        encoder = Encoder(functools.partial(_tokens, spec, compute), functools.partial(_average, unit), compute.dtype)
+        predictor = Predictor(
+            functools.partial(_tokens, spec, compute), functools.partial(_average, unit), compute.dtype
+        )
         transformed = data.EvalImages(images.dataset, spec.resize_size, spec.crop_size)
         sample = inspection.choose_sample(len(images.dataset), spec.backbone.width, config.evaluation)
         inspectors[f"{prefix}health"] = functools.partial(
-            inspection.inspect, encoder, transformed, sample, config.evaluation.batch_size, prefix
+            inspection.inspect, predictor, transformed, sample, config.evaluation.batch_size, prefix
         )
     return inspectors
 

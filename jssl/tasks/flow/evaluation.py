@@ -5,20 +5,20 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from PIL import Image, ImageDraw
 
-from jssl import data, sharding
 from jssl.errors import require
 from jssl.evals import frechet
-from jssl.evals.features import from_all
+from jssl.evals.features import predict_in
+from jssl.evals.sets import fixed_sample
+from jssl.predict import gather
 from jssl.task import Evaluation, Metrics, TrainState
 from jssl.tasks.flow.config import FlowConfig
 from jssl.tasks.flow.features import Space
-from jssl.tasks.flow.generator import Drawn, Generator
+from jssl.tasks.flow.generator import Drawn, Generator, to_host
 from jssl.tasks.flow.images import Images
 from jssl.trainer import cluster
 from jssl.trees import Tree
@@ -27,17 +27,6 @@ logger = logging.getLogger(__name__)
 
 ROWS, COLUMNS = 10, 10
 _TILE, _GAP, _CAPTION = 56, 2, 14  # The least side of a tile, the space between tiles, and a class name's letters.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Batches:
-    """Travels to the workers."""
-
-    images: Images
-    indices: np.ndarray  # [batches, images], with -1 for padding.
-
-    def __call__(self, number: int) -> dict[str, Any]:
-        return self.images.batch(self.indices[number])
 
 
 @dataclasses.dataclass
@@ -52,12 +41,12 @@ class Evaluators:
 
     def __post_init__(self) -> None:
         require(
-            len(self.real) > 1 or not self._samples,
+            len(self.real.dataset) > 1 or not self._samples,
             "The Fréchet distance takes two real images or more. Add some, or set evaluation.samples=0.",
         )
 
     def grid(self, run: Evaluation) -> Metrics:
-        """A row for each of up to ten classes, spread over all."""
+        """A row for each of up to ten classes, from across all of them."""
         classes = self.generator.spec.classes
         rows = np.unique(np.linspace(0, len(classes) - 1, ROWS).astype(int)) if classes else np.zeros(ROWS, int)
         batches = list(self._draw(run, rows.repeat(COLUMNS)))
@@ -76,7 +65,7 @@ class Evaluators:
         for batch in self._draw(run, self._labels()):
             failed += int(batch.failed.sum())
             for metric, embed in embedders.items():
-                features = embed(batch.images)[: batch.count]
+                features = to_host(embed(batch.images))[: batch.count]
                 if jax.process_index() == 0:
                     moments[metric].add(features)
 
@@ -115,7 +104,10 @@ class Evaluators:
             logger.warning("%d of %d samples are not finite, or their solver gave up.", failed, len(labels))
 
     def _cache_path(self, space: Space) -> Path:
-        real, limit = self.real, min(self.config.evaluation.max_images or len(self.real), len(self.real))
+        real, limit = (
+            self.real,
+            min(self.config.evaluation.max_images or len(self.real.dataset), len(self.real.dataset)),
+        )
         return frechet.cache_path(
             real.dataset.fingerprint, real.side, real.dataset.pixels.channels, limit, space.digest
         )
@@ -128,27 +120,19 @@ class Evaluators:
                 self._real_moments[space.metric] = found
         return [space.metric for space in self.spaces if space.metric not in self._real_moments]
 
-    def _measure_real(self, run: Evaluation, embedders: dict[str, Callable[[jax.Array], np.ndarray]]) -> None:
-        mesh, size = run.mesh, self._batch_size(run)
-        indices = np.sort(np.random.default_rng(0).permutation(len(self.real))[: self.config.evaluation.max_images])
+    def _measure_real(self, run: Evaluation, embedders: dict[str, Callable[[jax.Array], jax.Array]]) -> None:
+        def embed_all(images: jax.Array) -> dict[str, jax.Array]:
+            return {metric: embed(images) for metric, embed in embedders.items()}
+
+        indices = fixed_sample(np.arange(len(self.real.dataset)), self.config.evaluation.max_images)
         logger.info("%s: measuring %s real images.", ", ".join(embedders), f"{len(indices):,}")
-        padded = np.pad(indices, (0, -len(indices) % (mesh.size * size)), constant_values=-1).reshape(
-            -1, mesh.size, size
-        )
-        own = padded[:, sharding.local_positions(mesh)].reshape(len(padded), -1)
         moments = {metric: frechet.Moments() for metric in embedders}
-        make, workers = _Batches(self.real, own), self.config.data.workers
-        with data.stream(make, len(own), workers, processes_per_host=run.processes_per_node) as batches:
-            for asked, mine, batch in zip(padded.reshape(len(own), -1), own, batches, strict=True):
-                run.keep_going()
-                for name, reason in batch["unreadable"]:
-                    logger.warning("Cannot read %a, which is left out of the evaluation: %s", name, reason)
-                valid = (asked >= 0) & np.isin(asked, from_all(np.where(batch["valid"], mine, -1)))
-                images = jax.make_array_from_process_local_data(sharding.by_device(mesh), batch["images"])
-                for metric, embed in embedders.items():
-                    features = embed(images)[valid]
-                    if jax.process_index() == 0:
-                        moments[metric].add(features)
+        size, workers = self._batch_size(run), self.config.data.workers
+        for batch in predict_in(run, embed_all, self.real, indices, batch_size=size, workers=workers):
+            for metric, own in batch.outputs.items():
+                features = gather(own)
+                if jax.process_index() == 0:
+                    moments[metric].add(features)
         cluster.on_first_process(lambda: self._keep(moments, len(indices)))
 
     def _keep(self, moments: dict[str, frechet.Moments], asked: int) -> None:

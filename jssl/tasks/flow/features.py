@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.sharding import PartitionSpec as P
 
 from jssl import sharding, trees
 from jssl.errors import require
+from jssl.evals.features import on_devices
 from jssl.evals.frozen import Frozen
 from jssl.models import inception
 from jssl.models.resize import resize_grid
@@ -44,21 +44,16 @@ class Space:
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 
-    def on(self, mesh: Mesh) -> Callable[[jax.Array], np.ndarray]:
-        """Takes images that are split over the devices, and gives every process all their features."""
+    def on(self, mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
+        """From images to features, both split over the devices."""
         place = sharding.replicated(mesh)
         weights = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, place, x.__getitem__), self.read())
-        return lambda images: np.asarray(_embed(self.embed, mesh, weights, images))
 
+        def embed(images: jax.Array) -> jax.Array:
+            with jax.default_matmul_precision("highest"):  # Cached statistics must hold on any hardware.
+                return on_devices(self.embed, jnp.float32, mesh, weights, images)
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _embed(embed: Callable[[Tree, jax.Array], jax.Array], mesh: Mesh, weights: Tree, images: jax.Array) -> jax.Array:
-    def on_device(weights: Tree, images: jax.Array) -> jax.Array:
-        with jax.default_matmul_precision("highest"):  # Cached statistics must hold on any hardware.
-            return jax.lax.all_gather(embed(weights, images), sharding.AXES, tiled=True)
-
-    specs = P(), P(sharding.AXES)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)(weights, images)
+        return embed
 
 
 def open_spaces(config: FlowConfig, channels: int) -> list[Space]:

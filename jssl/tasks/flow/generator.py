@@ -57,10 +57,10 @@ class Drawn:
     failed: np.ndarray  # Whether the image has values that are not finite, or its solver gave up.
 
     def on_host(self) -> np.ndarray:
-        return _on_host(self.images)[: self.count]
+        return to_host(self.images)[: self.count]
 
 
-def _on_host(array: jax.Array) -> np.ndarray:
+def to_host(array: jax.Array) -> np.ndarray:
     return np.asarray(array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True))
 
 
@@ -81,7 +81,7 @@ class Generator:
             rows = np.stack([np.full(size, seed), numbers, labels[numbers]], 1).astype(np.int32)
             orders = jax.make_array_from_callback(rows.shape, place, rows.__getitem__)
             images, *notes = _draw(self, mesh, weights, orders)
-            yield Drawn(images, count, *(_on_host(note)[:count] for note in notes))
+            yield Drawn(images, count, *(to_host(note)[:count] for note in notes))
 
     def sample(self, weights: Tree, keys_B: jax.Array, labels_B: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """On one device: the images, the evaluations that each took, and which failed."""
@@ -109,6 +109,6 @@ def _draw(generator: Generator, mesh: Mesh, weights: Tree, orders: jax.Array) ->
     def on_device(weights: Tree, orders: jax.Array) -> tuple[jax.Array, ...]:
         seeds_B, numbers_B, labels_B = orders.T
         keys_B = jax.vmap(lambda seed, i: jax.random.fold_in(root_key(seed, _SAMPLING), i))(seeds_B, numbers_B)
-        return generator.sample(sharding.whole(sharding.as_shards(weights, specs, dtype, dtype)), keys_B, labels_B)
+        return generator.sample(sharding.gather(sharding.as_shards(weights, specs, dtype, dtype)), keys_B, labels_B)
 
     return jax.shard_map(on_device, mesh=mesh, in_specs=(specs, rows), out_specs=rows, check_vma=False)(weights, orders)

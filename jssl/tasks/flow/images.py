@@ -1,18 +1,14 @@
 """A generator's data: 8-bit images of one size, as they are, with their labels. B images in a group."""
 
 import contextlib
-import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jssl import data
-from jssl.data.order import Draw, SampleOrder, generator
-from jssl.data.sources.base import without_cached
+from jssl.config.run import TrainConfig
+from jssl.data.feed import Spec
+from jssl.data.order import Draw, generator
 from jssl.errors import UsageError, require
 from jssl.task import Group
 
@@ -23,13 +19,10 @@ class _WrongSize(data.Unreadable):
     pass
 
 
-@dataclasses.dataclass(frozen=True)
-class Images:
-    dataset: data.Dataset
-    side: int
-
-    def __len__(self) -> int:
-        return len(self.dataset)
+class Images(data.EvalFeed):
+    def __init__(self, dataset: data.Dataset, side: int) -> None:
+        super().__init__(dataset, data.make_spec(images=((side, side, dataset.pixels.channels), np.uint8)))
+        self.side = side
 
     def check(self, key: str) -> None:
         pixels = self.dataset.pixels
@@ -38,7 +31,7 @@ class Images:
             f"{key} holds {pixels.channels} channels of {pixels.dtype}, but a generator needs 8-bit grey or RGB "
             "images. Convert them, or set data.dtype=uint8 for 16-bit pictures.",
         )
-        for index in np.unique(np.linspace(0, len(self) - 1, CHECKED_IMAGES).astype(int)).tolist():
+        for index in np.unique(np.linspace(0, len(self.dataset) - 1, CHECKED_IMAGES).astype(int)).tolist():
             with contextlib.suppress(data.Unreadable):
                 try:
                     self.read(index)
@@ -48,37 +41,15 @@ class Images:
                         "crops: bring all images to one square size, and give that as model.image_size."
                     ) from None
 
-    def read(self, index: int) -> np.ndarray:
-        image = self.dataset.read(index)
-        if image.shape[:2] != (self.side, self.side):
-            raise _WrongSize(f"it is {image.shape[1]} × {image.shape[0]} and model.image_size is {self.side}")
-        return image
+    def sample(self, index: int) -> data.Sample[np.ndarray]:
+        sample = self.dataset.sample(index)
+        height, width, _ = sample.pixels.shape
+        if (height, width) != (self.side, self.side):
+            raise _WrongSize(f"it is {width} × {height} and model.image_size is {self.side}")
+        return sample
 
-    def batch(self, indices: Sequence[int]) -> dict[str, Any]:
-        """Padding (index -1) and unreadable images are zeros that are marked as not valid."""
-        images = np.zeros((len(indices), self.side, self.side, self.dataset.pixels.channels), np.uint8)
-        valid, unreadable = np.zeros(len(indices), bool), []
-        for row, index in enumerate(map(int, indices)):
-            try:
-                if index >= 0:
-                    images[row], valid[row] = self.read(index), True
-            except data.Unreadable as error:
-                unreadable.append((self.dataset.name(index), str(error)))
-        return {"images": images, "valid": valid, "unreadable": unreadable}
-
-
-class _WithIndex:
-    """A Dataset for SampleOrder whose `read` also says which image it read: a replacement has its own label."""
-
-    def __init__(self, images: Images) -> None:
-        self.images, dataset = images, images.dataset
-        self.ranges, self.weights, self.name = dataset.ranges, dataset.weights, dataset.name
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def read(self, index: int, enough: int | None) -> tuple[int, np.ndarray]:
-        return index, self.images.read(index)
+    def read(self, index: int) -> dict[str, np.ndarray]:
+        return {"images": self.sample(index).pixels}
 
 
 def count_classes(dataset: data.Dataset, given: int | None) -> int:
@@ -100,42 +71,24 @@ def count_classes(dataset: data.Dataset, given: int | None) -> int:
     return given or found
 
 
-@dataclasses.dataclass(kw_only=True)
-class ImageFeed:
-    images: Images | None  # None: for compiling only.
-    shape: tuple[int, int, int]
-    labelled: bool
-    flips: bool
-    group_size: int
-    batch_size: int
-    seed: int
+class ImageFeed(data.SampleFeed):
+    def __init__(
+        self, images: Images | None, shape: tuple[int, int, int], train: TrainConfig, *, labelled: bool, flips: bool
+    ) -> None:
+        dataset = images.dataset if images else None
+        super().__init__(dataset, group_size=train.group_size, batch_size=train.batch_size, seed=train.seed)
+        self.images, self.shape, self.labelled, self.flips = images, shape, labelled, flips
 
-    def variant(self, step: int) -> None:
-        return None
+    def spec(self, variant: None) -> Spec:
+        return data.make_spec([self.group_size], images=(self.shape, np.uint8), labels=((), np.int32))
 
-    def spec(self, variant: None) -> dict[str, jax.ShapeDtypeStruct]:
-        return {
-            "images": jax.ShapeDtypeStruct((self.group_size, *self.shape), np.uint8),
-            "labels": jax.ShapeDtypeStruct((self.group_size,), np.int32),
-        }
-
-    def group(self, step: int, index: int) -> Group:
+    def fill(self, group: Group, step: int, index: int) -> None:
         assert self.images is not None
-        out: Group = {key: np.zeros(leaf.shape, leaf.dtype) for key, leaf in self.spec(None).items()}
-        out["unreadable"], labels = [], self.images.dataset.labels if self.labelled else None
-        for i, flip in enumerate(generator(self.seed, Draw.VIEWS, step, index).random(self.group_size) < 0.5):
-            found, image = self._order.read(step * self.batch_size + index * self.group_size + i, out["unreadable"])
-            out["images"][i] = image[:, ::-1] if flip and self.flips else image
-            out["labels"][i] = 0 if labels is None else labels[found]
-        return out
+        flipped_B = self.flips & (generator(self.seed, Draw.VIEWS, step, index).random(self.group_size) < 0.5)
+        for row, position in enumerate(self.positions(step, index)):
+            sample = self.first_readable(group, self.order.candidates(position), self.images.sample)
+            group["images"][row] = sample.pixels[:, ::-1] if flipped_B[row] else sample.pixels
+            group["labels"][row] = sample.label if self.labelled else 0
 
     def on_device(self, group: Group) -> Group:
         return group | {"images": group["images"].astype(jnp.int32)}
-
-    def __getstate__(self) -> dict[str, object]:
-        return without_cached(self)
-
-    @functools.cached_property
-    def _order(self) -> SampleOrder:
-        assert self.images is not None
-        return SampleOrder(cast(data.Dataset, _WithIndex(self.images)), self.seed)

@@ -75,15 +75,7 @@ class FlowTask(Task[FlowConfig]):
             classes=self.images.dataset.classes if self.images and labelled else (),
         )
         self.generator, self.network = Generator(spec, compute), spec.network(compute)
-        self.feed = ImageFeed(
-            images=self.images,
-            shape=spec.shape,
-            labelled=labelled,
-            flips=config.flow.horizontal_flips,
-            group_size=train.group_size,
-            batch_size=train.batch_size,
-            seed=train.seed,
-        )
+        self.feed = ImageFeed(self.images, spec.shape, train, labelled=labelled, flips=config.flow.horizontal_flips)
 
     def init(self, key: jax.Array) -> tuple[dict[str, Tree], Tree]:
         weights = self.network.initial_params(key)

@@ -5,9 +5,6 @@ B samples, S segments, F frames, T time slots, P tokens in a slot, N = S·T·P, 
 
 import abc
 import dataclasses
-import pkgutil
-import runpy
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,13 +14,14 @@ import numpy as np
 from jssl.compute import Compute
 from jssl.config import links
 from jssl.data import PixelInfo
-from jssl.errors import JsslError, UsageError, require
+from jssl.errors import require
 from jssl.evals.frozen import PATH, Frozen
 from jssl.tasks.probe.config import CustomEncoderConfig, ProbeConfig
 from jssl.trees import Tree
+from jssl.user_code import UserCode
 
 
-class Encoder(abc.ABC):
+class TokenEncoder(abc.ABC):
     takes_clips: bool = False
     pixels = PixelInfo()
     resolution: int = 224
@@ -59,7 +57,7 @@ class Encoder(abc.ABC):
         return tokens.reshape(batch, -1, *tokens.shape[-2:])
 
 
-class LoadedEncoder(Encoder):
+class LoadedEncoder(TokenEncoder):
     """The patch tokens of a source of `jssl.load`, after its final norm."""
 
     def __init__(self, config: ProbeConfig) -> None:
@@ -92,20 +90,15 @@ class LoadedEncoder(Encoder):
         return output.patches
 
 
-class CustomEncoder(Encoder):
+class CustomEncoder(TokenEncoder):
     """A user's `(apply, params)`. The state holds the float arrays flat, under names that no rule shards or casts."""
 
     def __init__(self, config: CustomEncoderConfig) -> None:
-        self._name, self.takes_clips = f"custom_encoder.function {config.function}", config.takes == "clips"
-        place, _, name = str(config.function).rpartition(":")
-        require(place and name, f"{self._name} must have the form FILE.py:NAME or MODULE:NAME.")
-        function = self._call(
-            lambda: runpy.run_path(place)[name] if place.endswith(".py") else pkgutil.resolve_name(f"{place}:{name}")
-        )
-        made = self._call(lambda: function(**config.options))
+        self._code = UserCode(str(config.function), "custom_encoder.function")
+        self.takes_clips, made = config.takes == "clips", self._code(**config.options)
         require(
             isinstance(made, tuple) and len(made) == 2 and callable(made[0]),
-            f"{self._name} must return (apply, params): a function, and the weights that it takes first.",
+            f"{self._code} must return (apply, params): a function, and the weights that it takes first.",
         )
         self._apply, (leaves, self._structure) = made[0], jax.tree.flatten_with_path(made[1])
         self._leaves = {jax.tree_util.keystr(keys).replace(".", "/") + "/": leaf for keys, leaf in leaves}
@@ -124,21 +117,11 @@ class CustomEncoder(Encoder):
 
     def apply(self, params: Tree, x: jax.Array, compute: Compute) -> Any:
         own = {path: params[path].astype(jnp.result_type(weight)) for path, weight in self._weights.items()}
-        return self._call(lambda: self._apply(jax.tree.unflatten(self._structure, (self._leaves | own).values()), x))
-
-    def _call(self, users_code: Callable[[], Any]) -> Any:
-        try:
-            return users_code()
-        except JsslError:
-            raise
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:500]
-            raise UsageError(
-                f"{self._name} failed with {type(error).__name__}: {cause}. Correct its name, its options or its code."
-            ) from error
+        with self._code.blamed():
+            return self._apply(jax.tree.unflatten(self._structure, (self._leaves | own).values()), x)
 
 
-def open_encoder(config: ProbeConfig) -> Encoder:
+def open_encoder(config: ProbeConfig) -> TokenEncoder:
     return CustomEncoder(config.custom_encoder) if config.custom_encoder.function else LoadedEncoder(config)
 
 
@@ -158,7 +141,7 @@ def join_segments(slots_BSTPD: jax.Array, frames_BSF: jax.Array | None) -> jax.A
 class Tokens:
     """From the normalised clips of one view to the classifiers' input. Each segment is encoded on its own."""
 
-    encoder: Encoder
+    encoder: TokenEncoder
     compute: Compute
     frames: int  # That the encoder is to see. A still is repeated.
     time_code: bool

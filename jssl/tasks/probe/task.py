@@ -1,8 +1,9 @@
 """The attentive probe as a task of the trainer. The state holds `params.probe`, and the constant `aux.encoder`."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,17 @@ from jssl.compute import Compute
 from jssl.config import schema
 from jssl.errors import require
 from jssl.evals import frozen
+from jssl.evals.sets import fixed_sample
 from jssl.models import attention
 from jssl.models.attentive import AttentiveClassifier
+from jssl.report import tables
 from jssl.task import Clock, Evaluation, Evaluator, Group, Metrics
 from jssl.tasks.legacy import Task
-from jssl.tasks.probe import results, sweep
+from jssl.tasks.probe import results, sweep, validation
 from jssl.tasks.probe.config import ProbeConfig
 from jssl.tasks.probe.encoders import Tokens, open_encoder
 from jssl.tasks.probe.feed import ClipFeed
-from jssl.tasks.probe.samples import Samples, clip_shape, takes_randaugment
-from jssl.tasks.probe.validation import Validation
+from jssl.tasks.probe.reading import Clips, clip_shape, takes_randaugment
 from jssl.trees import Tree
 
 logger = logging.getLogger(__name__)
@@ -55,9 +57,9 @@ class ProbeTask(Task[ProbeConfig]):
                 require(is_given, f"{name} is not set. Name labelled {config.media}s with --config.{name}=PATH.")
         self.encoder = open_encoder(config)
         config = self._with_encoder(config)
-        self.training = Samples(config, self.pixels, path, key) if path else None
+        self.training = Clips(config, self.pixels, path, key) if path else None
         val_path = config.evaluation.val_path
-        self.val = Samples(config, self.pixels, val_path, "evaluation.val_path") if val_path else None
+        self.val = Clips(config, self.pixels, val_path, "evaluation.val_path") if val_path else None
         self.workers, self._unreadable = config.data.workers, data.UnreadableLog(config.data)
         self.config = self._with_data(config)
 
@@ -99,15 +101,18 @@ class ProbeTask(Task[ProbeConfig]):
         changes: dict[str, Any] = {}
         epoch = 0
         if self.training:
-            self.n_images, self.data_fingerprint = len(self.training.labelled), self.training.dataset.fingerprint
+            self.n_images, self.data_fingerprint = (
+                len(self.training.labelled.indices),
+                self.training.dataset.fingerprint,
+            )
             epoch, classes = -(-self.n_images // config.train.batch_size), self.training.dataset.classes
             if config.train.passes:
                 changes |= {"train.steps": max(round(config.train.passes * epoch), 1), "train.passes": None}
             if config.mode == "train" and config.probe.classes is None:
                 require(
                     len(classes) > 1,
-                    f"{self.training.key} has only the class {classes[0]!r}, and a probe needs two. Name the folder "
-                    "that holds one subfolder for each class, or a list of `path label`.",
+                    f"{self.training.labelled.key} has only the class {classes[0]!r}, and a probe needs two. Name "
+                    "the folder that holds one subfolder for each class, or a list of `path label`.",
                 )
                 changes["probe.classes"] = classes
         if config.evaluation.period is None:
@@ -148,20 +153,12 @@ class ProbeTask(Task[ProbeConfig]):
             new = [name for name in self.training.dataset.classes if name not in known]
             require(
                 not new,
-                f"{self.training.key} has classes that probe.classes lacks, such as {new[:3]}. Add them there, or "
-                "start afresh in another --workdir.",
+                f"{self.training.labelled.key} has classes that probe.classes lacks, such as {new[:3]}. Add them "
+                "there, or start afresh in another --workdir.",
             )
-        if self.val and (new := [name for name in self.val.dataset.classes if name not in known]):
-            require(
-                len(new) < len(self.val.dataset.classes),
-                f"evaluation.val_path has classes such as {new[:3]}, but the probe's are such as {sorted(known)[:3]}. "
-                "Name the classes alike in both sets.",
-            )
-            logger.warning(
-                "evaluation.val_path has %d classes that the probe is not trained on, such as %a. Their samples count "
-                "as wrong.",
-                *(len(new), new[:3]),
-            )
+        if self.val:
+            val = self.val.labelled.matched(self.config.probe.classes, "probe.classes")
+            self._scored = val.only(fixed_sample(val.indices, self.config.evaluation.max_images))
 
     def init(self, key: jax.Array) -> tuple[dict[str, Tree], Tree]:
         params = sweep.initial_params(self.classifier, key, len(self.config.probe.heads), self.width)
@@ -191,21 +188,22 @@ class ProbeTask(Task[ProbeConfig]):
     def evaluators(self) -> dict[str, Evaluator]:
         if self.val is None:
             return {}
-        validation = Validation(self.val, self.config, self.pixels, self.tokens, self.classifier)
-        return {"probe": lambda run: self._evaluate(validation, run)}
+        heads = validation.predictor(self.pixels, self.tokens, self.classifier)
+        count = functools.partial(validation.count, heads, self.val, self._scored, self.config)
+        return {"probe": lambda run: self._evaluate(count, run)}
 
-    def _evaluate(self, validation: Validation, run: Evaluation) -> Metrics:
+    def _evaluate(self, count: Callable[[Evaluation], validation.Counts], run: Evaluation) -> Metrics:
         config, age = self.config, int(run.state.step) - self.config.train.start
         is_training = config.mode == "train"
         require(age or is_training, _NOTHING_TO_SCORE)
-        counts = validation(run)
+        counts = count(run)
         val_K = 100 * counts.correct_K / counts.scored
         train_K = sweep.training_accuracy(np.asarray(run.state.params[sweep.UNIT][sweep.TALLY], np.float64))
         if age and jax.process_index() == 0:
             table, folder = results.head_table(config.probe.heads, train_K, val_K), run.folder / "results"
             name = "probe" if is_training else "probe_eval"
             epoch, train = (age / self.feed.epoch_steps, train_K.max()) if is_training else (1, results.NOT_TRAINED)
-            results.write_table(folder / f"{name}_heads.csv", table)
+            tables.write(folder / f"{name}_heads.csv", table)
             results.write_log(folder / f"{name}_log.csv", epoch, train, val_K.max())
             if age == config.train.steps or not is_training:
                 logger.info("All heads, as in %s:\n%s", folder / f"{name}_heads.csv", results.as_text(table))

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,13 @@ from jssl import data
 from jssl.compute import Compute
 from jssl.config import links, schema
 from jssl.config.run import PerDevice
-from jssl.data.unreadable import is_tolerable
 from jssl.errors import UsageError, require
-from jssl.evals import frozen
-from jssl.evals.features import Encoder, extract, from_all
+from jssl.evals import features, frozen
+from jssl.evals.features import Encoded
+from jssl.evals.sets import Labelled
 from jssl.task import Evaluation, Evaluator, Metrics
 from jssl.tasks.legacy import Task
 from jssl.tasks.scoring.config import ScoringConfig
-from jssl.tasks.scoring.sets import Labelled
 from jssl.trees import Tree
 
 logger = logging.getLogger(__name__)
@@ -30,15 +29,6 @@ logger = logging.getLogger(__name__)
 C = TypeVar("C", bound=ScoringConfig)
 
 RESIZE, CROP = 256, 224
-
-
-class Encoded(NamedTuple):
-    """This process's share of a set."""
-
-    x_ND: np.ndarray
-    indices_N: np.ndarray
-    total: int  # Over all processes.
-    unreadable: int
 
 
 class ScoringTask(Task[C]):
@@ -53,7 +43,7 @@ class ScoringTask(Task[C]):
 
     def setup(self, config: C, compute: Compute, n_devices: int) -> None:
         self.config, self.frozen = config, self.frozen.with_compute(compute)
-        self.encoder: Encoder = self.frozen.cls_encoder()
+        self.predictor = self.frozen.cls_predictor()
 
     def initial_weights(self, shapes: Mapping[str, Any]) -> dict[str, Any]:
         return self.frozen.initial_weights()
@@ -63,7 +53,16 @@ class ScoringTask(Task[C]):
         return self.frozen.spec.backbone.width
 
     def open_set(self, path: str, key: str, train: Labelled | None = None) -> Labelled:
-        return Labelled.open(self.config, self.frozen.pixels, path, key, train)
+        """A set that is scored has its classes matched to those of `train`."""
+        config = self.config
+        key = "data.path" if not path and train is None and config.data.path else key
+        dataset = data.open_dataset(config.data, None if key == "data.path" else path, key=key, like=self.frozen.pixels)
+        images = Labelled.of(dataset, key, config.evaluation.max_images)
+        require(train or len(images.classes) > 1, f"{key} has one class only. Name images of two classes or more.")
+        return images.matched(train.classes, train.key) if train else images
+
+    def tries(self, train: Labelled) -> list[np.ndarray]:
+        return train.tries(self.config.few_shot.k_or_percent, self.config.few_shot.n_tries, self.config.train.seed)
 
     def open_pair(self, paths: Any, section: str) -> tuple[Labelled, Labelled]:
         train = self.open_set(paths.train_path, f"{section}.train_path")
@@ -73,30 +72,22 @@ class ScoringTask(Task[C]):
         count, config, local = len(images.indices), self.config, run.mesh.local_devices
         on_node = len(local) * run.processes_per_node / run.mesh.size
         require_room(images, 4 * self.width * count * on_node, _host_memory(), "a node")
-        dtype = jnp.dtype(self.encoder.dtype).name
+        dtype = jnp.dtype(self.predictor.dtype).name
         logger.info(
             "Encoding %s images of %s, resized to %d and cropped to %d pixels, in %s on %d × %s.",
             *(f"{count:,}", images.key, self.resize, self.crop, dtype, run.mesh.size, local[0].device_kind),
         )
-        transformed = data.EvalImages(images.dataset, self.resize, self.crop)
         with jax.default_matmul_precision(config.compute_precision.for_jax):
-            x, kept = extract(
-                self.encoder, run, transformed, images.indices, config.evaluation.batch_size, self.workers
-            )
-        total, broken = (
-            from_all(np.array([[len(x), np.count_nonzero(~np.isfinite(x.sum(1)))]], np.int32)).sum(0).tolist()
-        )
-        require(
-            total and is_tolerable(count - total, count, config.data.max_unreadable),
-            f"{count - total} of the {count} images of {images.key} could not be read, and data.max_unreadable is "
-            f"{config.data.max_unreadable}. The log names the files. Repair or remove them, or raise that share.",
-        )
+            sizes = self.resize, self.crop
+            encoded = features.encode(self.predictor, run, images, sizes, config.evaluation.batch_size, self.workers)
+        features.require_readable(images, encoded.total, config.data.max_unreadable)
+        broken = features.total(np.count_nonzero(~np.isfinite(encoded.x_ND.sum(1))))
         require(
             not broken,
             f"The encoder's features are not finite for {broken} images of {images.key}, computed in {dtype}. Check "
             "its weights, and that --config.compute_precision.param_dtype is bf16 or fp32.",
         )
-        return Encoded(x, kept.astype(np.int32), total, count - total)
+        return encoded
 
     def _sizes(self, resize: int | None, crop: int | None) -> tuple[int, int]:
         spec, stride = self.frozen.spec, self.frozen.spec.backbone.stride

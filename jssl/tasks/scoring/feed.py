@@ -2,41 +2,20 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from jssl import data
 from jssl.config.run import TrainConfig
 from jssl.data import geometry
+from jssl.data.feed import Spec
 from jssl.data.order import Draw, SampleOrder, generator
-from jssl.data.sources.base import without_cached
 from jssl.task import Group
 from jssl.tasks.scoring.config import LinearSettings
 
 
-class _Part:
-    """Some images of a set, as `SampleOrder` reads them. Labels come with images, so a replacement has its own."""
-
-    weights = None
-
-    def __init__(self, dataset: data.Dataset, indices: np.ndarray) -> None:
-        self.dataset, self.indices = dataset, indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def name(self, index: int) -> str:
-        return self.dataset.name(self.indices[index])
-
-    def read(self, index: int, enough: int | None = None) -> tuple[np.ndarray, int]:
-        assert self.dataset.labels is not None
-        return self.dataset.read(self.indices[index], enough), self.dataset.labels[self.indices[index]]
-
-
-class CropFeed:
+class CropFeed(data.SampleFeed):
     """Every try has a batch of its own images. Draws depend on a sample's position alone, and not on the groups."""
 
     def __init__(
@@ -48,45 +27,31 @@ class CropFeed:
         settings: LinearSettings,
         train: TrainConfig,
     ) -> None:
-        self.dataset, self.tries, self.pixels, self.size = dataset, tries, pixels, size
-        self.scale, self.train = settings.crop_scale, train
+        super().__init__(dataset, group_size=train.group_size, batch_size=train.batch_size, seed=train.seed)
+        self.tries, self.pixels, self.size, self.scale = tries, pixels, size, settings.crop_scale
         self.orientation = data.CropsConfig(horizontal_flips=settings.horizontal_flips)
 
-    def variant(self, step: int) -> Hashable:
-        return 0
+    def spec(self, variant: None) -> Spec:
+        image = (self.size, self.size, self.pixels.channels), self.pixels.dtype
+        return data.make_spec((len(self.tries), self.group_size), images=image, labels=((), np.int32))
 
-    def spec(self, variant: Any) -> dict[str, jax.ShapeDtypeStruct]:
-        shape_TB, image = (len(self.tries), self.train.group_size), (self.size, self.size, self.pixels.channels)
-        return {
-            "images": jax.ShapeDtypeStruct((*shape_TB, *image), np.dtype(self.pixels.dtype)),
-            "labels": jax.ShapeDtypeStruct(shape_TB, np.int32),
-        }
-
-    def group(self, step: int, index: int) -> Group:
-        train = self.train
-        out: Group = {key: np.empty(leaf.shape, leaf.dtype) for key, leaf in self.spec(0).items()}
-        out["unreadable"] = []
+    def fill(self, group: Group, step: int, index: int) -> None:
         enough = math.ceil(self.size * math.sqrt(geometry.MAX_ASPECT / self.scale[0]))
-        for number, sample in np.ndindex(out["labels"].shape):
-            position = step * train.batch_size + index * train.group_size + sample
-            image, out["labels"][number, sample] = self._orders[number].read(position, out["unreadable"], enough)
-            rng = generator(train.seed, Draw.VIEWS, position, number)
-            top, left, height, width = geometry.crop_box(
-                image.shape[0], image.shape[1], self.scale, rng.random(geometry.BOX_DRAWS).tolist()
-            )
-            crop = out["images"][number, sample]
-            geometry.resize_into(crop, image[top : top + height, left : left + width], self.pixels.nodata)
-            geometry.orient(crop, self.orientation, rng.random(geometry.ORIENTATION_DRAWS).tolist())
-        return out
+        read = functools.partial(self.dataset.sample, enough=enough)
+        for number, order in enumerate(self._orders):
+            for row, position in enumerate(self.positions(step, index)):
+                sample = self.first_readable(group, order.candidates(position), read)
+                self._crop(
+                    group["images"][number, row], sample.pixels, generator(self.seed, Draw.VIEWS, position, number)
+                )
+                group["labels"][number, row] = sample.label
 
-    def on_device(self, group: Group) -> Group:
-        return group  # The encoder normalises raw pixels.
-
-    def __getstate__(self) -> dict[str, object]:
-        return without_cached(self)
+    def _crop(self, crop: np.ndarray, image: np.ndarray, rng: np.random.Generator) -> None:
+        draws = rng.random(geometry.BOX_DRAWS).tolist()
+        top, left, height, width = geometry.crop_box(image.shape[0], image.shape[1], self.scale, draws)
+        geometry.resize_into(crop, image[top : top + height, left : left + width], self.pixels.nodata)
+        geometry.orient(crop, self.orientation, rng.random(geometry.ORIENTATION_DRAWS).tolist())
 
     @functools.cached_property
     def _orders(self) -> list[SampleOrder]:
-        assert self.dataset is not None, "This feed was made for compiling only."
-        parts: list[Any] = [_Part(self.dataset, indices) for indices in self.tries]
-        return [SampleOrder(part, self.train.seed) for part in parts]
+        return [SampleOrder(self.dataset, self.seed, indices) for indices in self.tries]

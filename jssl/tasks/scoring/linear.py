@@ -17,13 +17,13 @@ from jssl import data
 from jssl.compute import Compute
 from jssl.errors import require
 from jssl.evals import accuracy, frozen
-from jssl.evals.features import Encoder
+from jssl.evals.features import Encoded, Predictor
+from jssl.evals.sets import Labelled
 from jssl.task import Clock, Evaluation, Evaluator, Group, Metrics
 from jssl.tasks.scoring import results
-from jssl.tasks.scoring.base import Encoded, ScoringTask
+from jssl.tasks.scoring.base import ScoringTask
 from jssl.tasks.scoring.config import LinearConfig
 from jssl.tasks.scoring.feed import CropFeed
-from jssl.tasks.scoring.sets import Labelled
 from jssl.tasks.scoring.sgd import RATES_BATCH, SweepSgd
 from jssl.trees import Tree
 
@@ -49,22 +49,22 @@ class LinearTask(ScoringTask[LinearConfig]):
             "encoder. Use a smaller number.",
         )
         self.dataset, self.n_classes = None, _ASSUMED_CLASSES
-        self.tries = [np.arange(0)] * config.few_shot.n_tries
+        self.subsets = [np.arange(0)] * config.few_shot.n_tries
         self.scored: dict[str, Labelled] = {}
         if inputs or config.evaluation.val_path:
             train, self.scored[VAL] = self.open_pair(config.evaluation, "evaluation")
             for name, path in config.linear.test_paths.items():
                 self.scored[name] = self.open_set(path, f"linear.test_paths.{name}", train)
-            self.dataset, self.n_classes = train.dataset, train.n_classes
-            self.tries = train.tries(config.few_shot, config.train.seed)
-            self.n_images, self.data_fingerprint = len(self.tries[0]), train.dataset.fingerprint
+            self.dataset, self.n_classes = train.dataset, len(train.classes)
+            self.subsets = self.tries(train)
+            self.n_images, self.data_fingerprint = len(self.subsets[0]), train.dataset.fingerprint
         self._unreadable = data.UnreadableLog(config.data)
         self._encoded: dict[str, Encoded] = {}  # The encoder never changes, so each set is encoded once.
 
     def setup(self, config: LinearConfig, compute: Compute, n_devices: int) -> None:
         super().setup(config, compute, n_devices)
-        self.encoder = Encoder(self.features, frozen.params_of, compute.dtype)
-        self.feed = CropFeed(self.dataset, self.tries, self.frozen.pixels, self.crop, config.linear, config.train)
+        self.predictor = Predictor(self.features, frozen.params_of, compute.dtype)
+        self.feed = CropFeed(self.dataset, self.subsets, self.frozen.pixels, self.crop, config.linear, config.train)
 
     @property
     def width(self) -> int:
@@ -78,7 +78,7 @@ class LinearTask(ScoringTask[LinearConfig]):
         return jnp.concatenate([*(layer.cls.astype(jnp.float32) for layer in layers), mean_patch], 1)
 
     def init(self, key: jax.Array) -> tuple[dict[str, Tree], Tree]:
-        leading = len(self.tries), len(self.config.linear.learning_rates)
+        leading = len(self.subsets), len(self.config.linear.learning_rates)
 
         def classifiers(depth: int) -> Tree:
             # Not `kernel`, which would be gathered and multiplied in half precision.
@@ -131,7 +131,7 @@ class LinearTask(ScoringTask[LinearConfig]):
         if name not in self._encoded:
             self._encoded[name] = self.encode(run, self.scored[name])
         encoded = self._encoded[name]
-        rows = accuracy.spread(run.mesh, encoded.x_ND, self.scored[name].labels[encoded.indices_N])
+        rows = accuracy.shard_rows(run.mesh, encoded.x_ND, encoded.labels_N)
         layers = (run.state.params[UNIT][f"last_{depth}"] for depth in self.depths)
         found = (accuracy.linear_accuracy(run.mesh, rows, layer["weight"], layer["bias"]) for layer in layers)
         return np.concatenate(list(found), 1)

@@ -7,12 +7,11 @@ import numpy as np
 
 from jssl.errors import require
 from jssl.evals import accuracy, logistic
-from jssl.evals.features import from_all
+from jssl.evals.sets import UNKNOWN, Labelled
 from jssl.task import Evaluation, Metrics
 from jssl.tasks.scoring import results
 from jssl.tasks.scoring.base import StepFreeTask, require_room
 from jssl.tasks.scoring.config import LogregConfig
-from jssl.tasks.scoring.sets import Labelled
 
 logger = logging.getLogger(__name__)
 
@@ -31,30 +30,29 @@ class LogregTask(StepFreeTask[LogregConfig]):
 
     def score(self, run: Evaluation, table: str, train: Labelled, val: Labelled) -> Metrics:
         config, mesh, (rest, tune) = self.config, run.mesh, self.tuning[train]
-        tries = rest.tries(config.few_shot, config.train.seed)
+        tries = self.tries(rest)
         rest = rest.only(np.unique(np.concatenate(tries)))
         parts = [rest, val, *([tune] if tune else [])]
         needed = 4 * self.width * (sum(len(part.indices) for part in parts) + len(parts[-1].indices)) / mesh.size
         require_room(train, needed, (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"), "a device")
         encoded = [self.encode(run, part) for part in parts]
-        labels = [part.labels[found.indices_N] for part, found in zip(parts, encoded, strict=True)]
-        val_rows, *tune_rows = (accuracy.spread(mesh, a.x_ND, b) for a, b in zip(encoded[1:], labels[1:], strict=True))
+        val_rows, *tune_rows = (accuracy.shard_rows(mesh, part.x_ND, part.labels_N) for part in encoded[1:])
         rows, scores, chosen = [], [], []
         for number, indices in enumerate(tries):
-            own = np.isin(encoded[0].indices_N, indices) if len(tries) > 1 else slice(None)
-            x, y = encoded[0].x_ND[own], labels[0][own]
-            require(len(from_all(y)), f"No image of a try could be read from {train.key}. The log names the files.")
+            own = encoded[0].only(indices)
+            require(own.total, f"No image of a try could be read from {train.key}. The log names the files.")
+            x, y = own.x_ND, own.labels_N
             refit = tune is not None and config.few_shot.k_or_percent is None
             fitted = np.ones(len(y), bool)
             if refit:  # The held-out rows are on the devices from the start, so that both fits share their programs.
-                known = labels[2] != accuracy.UNKNOWN
-                x, y = np.concatenate([x, encoded[2].x_ND[known]]), np.concatenate([y, labels[2][known]])
+                known = encoded[2].labels_N != UNKNOWN
+                x, y = np.concatenate([x, encoded[2].x_ND[known]]), np.concatenate([y, encoded[2].labels_N[known]])
                 fitted = np.pad(fitted, (0, known.sum()))
-            everything = accuracy.spread(mesh, x, y)
-            training = everything._replace(used_BR=accuracy.spread_array(mesh, fitted))
-            c, fit, swept = self._sweep(run, logistic.Problem(mesh, training, train.n_classes), *tune_rows)
+            everything = accuracy.shard_rows(mesh, x, y)
+            training = everything._replace(used_BR=accuracy.shard_array(mesh, fitted))
+            c, fit, swept = self._sweep(run, logistic.Problem(mesh, training, len(train.classes)), *tune_rows)
             if refit:
-                fit = self._fit(run, logistic.Problem(mesh, everything, train.n_classes), c, fit.model)
+                fit = self._fit(run, logistic.Problem(mesh, everything, len(train.classes)), c, fit.model)
             if not fit.converged:
                 message = "The fit at C = %.3g stopped after logreg.max_train_iters=%d iterations, unconverged."
                 logger.warning(message, c, fit.iterations)

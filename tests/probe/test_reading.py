@@ -12,7 +12,7 @@ from jssl.compute import Compute
 from jssl.data import PixelInfo, Unreadable
 from jssl.errors import UsageError
 from jssl.tasks.probe.feed import ClipFeed
-from jssl.tasks.probe.samples import Samples
+from jssl.tasks.probe.reading import Clips
 from tests.probe.support import OWN_ENCODERS, encode, number_of, numbered
 
 PLAIN = {"augment.operations": 0, "augment.erase_probability": 0}
@@ -24,7 +24,7 @@ def configured(settings, name="probe_video"):
 
 def opened(path, settings, name="probe_video"):
     _, config = configured({"clips.resolution": 64, "train.group_size": 1} | settings, name)
-    samples = Samples(config, PixelInfo(), str(path), "data.path")
+    samples = Clips(config, PixelInfo(), str(path), "data.path")
     return samples, ClipFeed(samples, config, PixelInfo())
 
 
@@ -56,20 +56,20 @@ def shown(clips_SFHWC):
 def test_each_kind_of_file_gives_the_frames_of_the_protocol(odd_files):
     samples, _ = opened(odd_files, SEGMENTS | {"clips.val_windows": "first"})
     for index in range(3):  # A variable rate changes nothing, since frames are chosen by number.
-        views = samples.views(index)
+        views = samples.read(index)
         assert views["clips"].shape == (3, 2, 4, 64, 64, 3)
         assert shown(views["clips"][1]) == views["frames"].tolist() == [[0, 5, 10, 15], [100, 105, 110, 115]]
-    one, still = samples.views(3), samples.views(4)
+    one, still = samples.read(3), samples.read(4)
     assert (shown(one["clips"][0]), one["frames"].tolist()) == ([[5] * 4] * 2, [[0] * 4] * 2)
     assert (shown(still["clips"][0]), still["frames"].tolist()) == ([[9] * 4] * 2, [[0, 1, 2, 3]] * 2)
     for index in (5, 6):
         with pytest.raises(Unreadable):
-            samples.views(index)
+            samples.read(index)
 
 
 def test_validation_windows_differ_by_video_but_not_by_run(odd_files):
     first, second = (opened(odd_files, SEGMENTS | {"train.seed": seed})[0] for seed in (0, 1))
-    assert shown(first.views(0)["clips"][0]) == second.views(0)["frames"].tolist() != first.views(1)["frames"].tolist()
+    assert shown(first.read(0)["clips"][0]) == second.read(0)["frames"].tolist() != first.read(1)["frames"].tolist()
 
 
 def test_training_replaces_bad_files_and_draws_new_windows(odd_files):
@@ -144,7 +144,7 @@ def custom(name, **more):
         ({"probe.num_heads": 5}, "does not divide the encoder's width, 32"),
         ({"probe.heads": []}, "probe.heads is empty"),
         ({"probe.classes": ["left", "up"]}, r"lacks, such as \['right'\]"),
-        (custom("absent"), "absent failed with KeyError"),
+        (custom("absent"), "defines no absent"),
         (custom("tubelets", **{"custom_encoder.options.size": 1}), "unexpected keyword argument 'size'"),
         (custom("pooled"), r"gives \[\[8, 3\]\]. The probe needs \[images, tokens, width\]"),
     ],

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,13 +11,11 @@ from jssl.data import clips, geometry, video
 from jssl.data.clip_augment import Augmentation
 from jssl.data.dataset import evenly_spaced, open_videos
 from jssl.data.order import Draw, generator
-from jssl.data.sources.base import without_cached
 from jssl.data.sources.folder import suffix
 from jssl.data.sources.videos import STILL_SUFFIXES
-from jssl.errors import UsageError, require
+from jssl.errors import UsageError
+from jssl.evals.sets import Labelled
 from jssl.tasks.probe.config import ProbeConfig
-
-logger = logging.getLogger(__name__)
 
 _TRIED_AT_START = 64
 
@@ -35,63 +32,46 @@ def takes_randaugment(pixels: data.PixelInfo) -> bool:
     return pixels.rgb and (pixels.channels, pixels.dtype, pixels.nodata) == (3, "uint8", None)
 
 
-class Samples:
-    """Indices are those of the data set. Reading raises Unreadable. It is pickled for the workers."""
+class Clips(data.EvalFeed):
+    """`read` gives a sample's views for validation, and `augmented` its clips for training. Both raise Unreadable."""
 
     def __init__(self, config: ProbeConfig, pixels: data.PixelInfo, path: str | Sequence[str], key: str) -> None:
-        self.key, self.shape, self._is_video = key, clip_shape(config, pixels), config.media == "video"
+        self.shape, self._is_video = clip_shape(config, pixels), config.media == "video"
         self._clips, self._augment = config.clips, config.augment
         if not takes_randaugment(pixels):
             self._augment = dataclasses.replace(config.augment, operations=0)
         self._resize: clips.Resize = clips.bilinear
         if self._is_video:
             video.import_av()
-            self.dataset = open_videos(config.data, path, key)
+            dataset = open_videos(config.data, path, key)
         else:
-            self.dataset = data.open_dataset(config.data, path, key=key, like=pixels)
+            dataset = data.open_dataset(config.data, path, key=key, like=pixels)
             self._resize = functools.partial(geometry.resize_into, nodata=pixels.nodata)
-        require(
-            self.dataset.labels is not None,
-            f"{key}: {path} has no labels. Put the files in one folder for each class, or list them as `path label`. "
-            "If a list has more columns, name the right one with data.label_column.",
-        )
-        if unlabelled := len(self.dataset) - len(self.labelled):
-            first = self.dataset.name(int(np.argmin(self.dataset.labels)))  # type: ignore[arg-type]
-            logger.warning("%s: left out %d without a label, such as %a.", key, unlabelled, first)
+        views = (config.clips.num_views_per_segment, *self.shape), pixels.dtype
+        super().__init__(dataset, data.make_spec(clips=views, frames=(self.shape[:2], "int32")))
+        self.labelled = Labelled.of(dataset, key)
         self._check_readable()
-
-    def __getstate__(self) -> dict[str, object]:
-        return without_cached(self)
-
-    @functools.cached_property
-    def labelled(self) -> np.ndarray:
-        assert self.dataset.labels is not None
-        return np.flatnonzero(self.dataset.labels >= 0)
-
-    def class_name(self, index: int) -> str:
-        assert self.dataset.labels is not None
-        return self.dataset.classes[self.dataset.labels[index]]
 
     def augmented(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """`clips` [S, F, H, W, C], their `frames` [S, F], and the boxes that are to be `erased` [S, 4]."""
         segments, _, size, *_ = self.shape
         drawn = [Augmentation(self._augment, size, self._resize, rng) for _ in range(segments)]
         drawn = drawn[:1] * segments if self._is_still(index) else drawn
-        pixels, frames = self._read(index, drawn, 1, rng)
+        pixels, frames = self._clips_of(index, drawn, 1, rng)
         return {"clips": pixels[0], "frames": frames, "erased": np.array([each.erased for each in drawn])}
 
-    def views(self, index: int) -> dict[str, np.ndarray]:
+    def read(self, index: int) -> dict[str, np.ndarray]:
         """`clips` [V, S, F, H, W, C] and their `frames` [S, F], which are the same in every run."""
         (segments, _, size, *_), count = self.shape, self._clips.num_views_per_segment
         cut = functools.partial(clips.spatial_views, size=size, count=count, resize=self._resize)
         rng = generator(0, Draw.WINDOWS, index) if self._clips.val_windows == "drawn" else None
-        pixels, frames = self._read(index, [cut] * segments, count, rng)
+        pixels, frames = self._clips_of(index, [cut] * segments, count, rng)
         return {"clips": pixels, "frames": frames}
 
     def _is_still(self, index: int) -> bool:
         return not self._is_video or suffix(self.dataset.name(index)) in STILL_SUFFIXES
 
-    def _read(
+    def _clips_of(
         self,
         index: int,
         transforms_S: Sequence[Callable[[np.ndarray], np.ndarray]],
@@ -113,14 +93,14 @@ class Samples:
         return out, frames_SF
 
     def _check_readable(self) -> None:
-        failures = []
-        for position in evenly_spaced(range(len(self.labelled)), _TRIED_AT_START):
+        failures, indices = [], self.labelled.indices
+        for index in indices[evenly_spaced(range(len(indices)), _TRIED_AT_START)]:
             try:
-                self.views(self.labelled[position])
+                self.read(index)
                 return
             except data.Unreadable as error:
-                failures.append(f"{self.dataset.name(self.labelled[position])}: {error}")
+                failures.append(f"{self.dataset.name(index)}: {error}")
         raise UsageError(
-            f"{self.key} has no usable file among the {len(failures)} tried. The first was {failures[0]}. "
+            f"{self.labelled.key} has no usable file among the {len(failures)} tried. The first was {failures[0]}. "
             "Repair or replace them."
         )

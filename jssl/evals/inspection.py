@@ -14,7 +14,8 @@ from PIL import Image
 from jssl import data
 from jssl.config.run import EvaluationConfig
 from jssl.data import preview
-from jssl.evals.features import Encoder, extract, from_all
+from jssl.evals.features import Predictor
+from jssl.predict import gather
 from jssl.report import tables
 from jssl.task import Evaluation, Metrics
 
@@ -26,7 +27,7 @@ _MAPS, _QUERIES, _NEIGHBOURS = 6, 4, 5
 _TILE = 84
 
 
-class _Seen(NamedTuple):
+class _Measures(NamedTuple):
     indices_N: np.ndarray
     cls_ND: np.ndarray  # Of unit length.
     similarity_N: np.ndarray  # The mean cosine between CLS and the patches.
@@ -39,20 +40,20 @@ def choose_sample(n_images: int, width: int, config: EvaluationConfig) -> np.nda
 
 
 def inspect(
-    encoder: Encoder, images: data.EvalImages, sample: np.ndarray, batch_size: int, prefix: str, run: Evaluation
+    predictor: Predictor, images: data.EvalImages, sample: np.ndarray, batch_size: int, prefix: str, run: Evaluation
 ) -> Metrics:
-    """`encoder` gives [N, T, D] tokens. Draws the pictures, and returns the measures."""
-    seen = _see(encoder, images, sample, min(_BATCH, batch_size, -(-len(sample) // run.mesh.size)), run)
-    if not len(seen.indices_N):
+    """`predictor` gives [N, T, D] tokens. Draws the pictures, and returns the measures."""
+    found = _measure(predictor, images, sample, min(_BATCH, batch_size, -(-len(sample) // run.mesh.size)), run)
+    if not len(found.indices_N):
         return {}
     if jax.process_index() == 0:
         try:
-            _draw(seen, images, prefix.replace("/", "_"), run)
+            _draw(found, images, prefix.replace("/", "_"), run)
         except Exception as error:  # No picture is worth a run.
             logger.warning("Could not write the report's pictures: %s. Training goes on.", error)
     return {
-        f"{prefix}effective_rank": effective_rank(seen.cls_ND),
-        f"{prefix}cls_patch_similarity": float(seen.similarity_N.mean()),
+        f"{prefix}effective_rank": effective_rank(found.cls_ND),
+        f"{prefix}cls_patch_similarity": float(found.similarity_N.mean()),
     }
 
 
@@ -68,44 +69,45 @@ def principal_components(patches_PD: np.ndarray) -> np.ndarray:
     """[P, 3]: one image's patches along their three main directions, with zeros for those that do not exist."""
     centred = (patches_PD - patches_PD.mean(0)).astype(np.float64)
     values, vectors = np.linalg.eigh(centred @ centred.T)
-    found = (vectors * (values > 1e-8))[:, :-4:-1]
-    return np.pad(found, [(0, 0), (0, 3 - found.shape[1])])
+    main = (vectors * (values > 1e-8))[:, :-4:-1]
+    return np.pad(main, [(0, 0), (0, 3 - main.shape[1])])
 
 
-def _see(encoder: Encoder, images: data.EvalImages, sample: np.ndarray, batch: int, run: Evaluation) -> _Seen:
+def _measure(
+    predictor: Predictor, images: data.EvalImages, sample: np.ndarray, batch: int, run: Evaluation
+) -> _Measures:
     """What all processes have found, in the sample's order. Unreadable images are left out: training names them."""
-    parts, mapped, at_once = [], 0, batch * run.mesh.size
-    for start in range(0, len(sample), at_once):
-        tokens_NTD, indices = extract(encoder, run, images, sample[start : start + at_once], batch, 0, quiet=True)
+    parts, mapped = [], 0
+    for indices, _, tokens_NTD, _ in predictor.over(run, images, sample, batch_size=batch, workers=0, quiet=True):
         tokens_NTD = np.nan_to_num(tokens_NTD, copy=False, posinf=0, neginf=0)
         tokens_NTD /= np.maximum(np.sqrt(np.einsum("ntd,ntd->nt", tokens_NTD, tokens_NTD)), 1e-12)[..., None]
         cls, patches = tokens_NTD[:, 0].copy(), tokens_NTD[:, 1:]
         components = np.zeros((*patches.shape[:2], 3), np.float32)
         for row in range(min(len(patches), _MAPS - mapped)):
             components[row], mapped = principal_components(patches[row]), mapped + 1
-        parts.append(_Seen(indices.astype(np.int32), cls, (cls * patches.mean(1)).sum(1), components))
-    seen = _Seen(*(from_all(np.concatenate(arrays)) for arrays in zip(*parts, strict=True)))
+        parts.append(_Measures(indices.astype(np.int32), cls, (cls * patches.mean(1)).sum(1), components))
+    found = _Measures(*(gather(np.concatenate(arrays)) for arrays in zip(*parts, strict=True)))
     place = {index: position for position, index in enumerate(sample.tolist())}
-    order = np.argsort([place[index] for index in seen.indices_N.tolist()])
-    return _Seen(*(array[order] for array in seen))
+    order = np.argsort([place[index] for index in found.indices_N.tolist()])
+    return _Measures(*(array[order] for array in found))
 
 
-def _draw(seen: _Seen, images: data.EvalImages, prefix: str, run: Evaluation) -> None:
+def _draw(found: _Measures, images: data.EvalImages, prefix: str, run: Evaluation) -> None:
     def tiles(rows: np.ndarray) -> list[Image.Image]:
-        raw = images.batch(seen.indices_N[rows].tolist())["images"]
+        raw = images.batch(found.indices_N[rows].tolist())["images"]
         return [preview.tile(preview.raw_to_rgb(image, images.dataset.pixels), _TILE) for image in raw]
 
-    shown = tiles(np.arange(min(_MAPS, len(seen.indices_N))))
-    maps = [_colours(components, image) for components, image in zip(seen.components_NP3, shown, strict=False)]
+    shown = tiles(np.arange(min(_MAPS, len(found.indices_N))))
+    maps = [_colours(components, image) for components, image in zip(found.components_NP3, shown, strict=False)]
     preview.sheet([shown, maps]).save(run.picture_path(f"{prefix}patch_pca"), compress_level=1)
 
-    cosines = seen.cls_ND[:_QUERIES] @ seen.cls_ND.T
+    cosines = found.cls_ND[:_QUERIES] @ found.cls_ND.T
     np.fill_diagonal(cosines, np.inf)  # Each row begins with its query.
     nearest = np.argsort(-cosines, axis=1, kind="stable")[:, : 1 + _NEIGHBOURS]
     preview.sheet([tiles(row) for row in nearest]).save(run.picture_path(f"{prefix}neighbours"), compress_level=1)
     rows = [
-        {"step": int(run.state.step), **_names("query", images.dataset, seen.indices_N[query])}
-        | _names("nearest", images.dataset, seen.indices_N[others[0]])
+        {"step": int(run.state.step), **_names("query", images.dataset, found.indices_N[query])}
+        | _names("nearest", images.dataset, found.indices_N[others[0]])
         | {"cosine": round(float(cosines[query, others[0]]), 4)}
         for query, *others in nearest
         if others
