@@ -15,6 +15,7 @@ from tqdm import tqdm
 from jssl import data
 from jssl.compute import DTYPES
 from jssl.errors import require
+from jssl.trainer import checkpoint
 from jssl.weights import open_weights
 from jssl.weights.embedding import Embeddings, write_npz
 from jssl.weights.encoder import Encoder, check_options, embed_batches, transform_sizes
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="what the network computes in (default: fp32)")
 
 
+@checkpoint.falling_back
 def run(args: argparse.Namespace) -> None:
     require(args.out.suffix == ".npz" and not args.out.is_dir(), f"--out is {args.out}, but must name an .npz file.")
     require(args.out.resolve() != Path(args.images).resolve(), "--out would replace the images. Choose another file.")

@@ -30,6 +30,7 @@ Make = Callable[[int], dict[str, Any]]
 
 _MOST_WORKERS = 32  # By default. Each costs a Python process, and holds up to four elements.
 _CLOSE_SECONDS = 30
+_GRACE_SECONDS = 3  # For a worker to finish its element, before it is taken to be stuck in a read and is killed.
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -125,36 +126,60 @@ class _Worker:
         # Endless, because grain ends a worker that has run out, and its last elements live in that worker.
         elements = grain.MapDataset.range(sys.maxsize // 2).map(job).to_iter_dataset(grain.ReadOptions(0, 0))
         options = grain.MultiprocessingOptions(num_workers=1, per_worker_buffer_size=1)
-        self._parcels = iter(elements.mp_prefetch(options, worker_init_fn=_start_worker))
+        self._parcels: Any = iter(elements.mp_prefetch(options, worker_init_fn=_start_worker))
         self._parcels.start_prefetch()
-        self._lock = threading.Lock()  # A thread that waits for grain while another closes it would wait for ever.
+        self._reading = threading.Lock()  # A thread that waits for grain while another closes it would wait for ever.
+        self._starting = threading.Lock()
+        self._pid: int | None = None
         self._closed = False
 
     def take(self) -> dict[str, Any] | None:
-        with self._lock:
-            if self._closed:
-                return None
-            try:
+        """None once it is closed."""
+        try:
+            self._await_start()
+            with self._reading:
+                if self._closed:
+                    return None
                 parcel = next(self._parcels)
                 if isinstance(parcel, JsslError):
                     raise parcel
                 return parcel.open()
-            except (ProcessLookupError, RuntimeError) as error:
-                if isinstance(error, RuntimeError) and "terminated unexpectedly" not in str(error):
-                    raise
-                raise JsslError(
-                    "A data worker died. If the machine ran out of memory, lower data.workers. "
-                    "With data.workers=0, a crash in a decoder shows where it happens."
-                ) from error
+        except (ProcessLookupError, RuntimeError) as error:
+            if self._closed:
+                return None
+            if isinstance(error, RuntimeError) and "terminated unexpectedly" not in str(error):
+                raise
+            raise JsslError(
+                "A data worker died. If the machine ran out of memory, lower data.workers. "
+                "With data.workers=0, a crash in a decoder shows where it happens."
+            ) from error
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
+        self._closed = True
+        with contextlib.suppress(Exception):  # One that could not start needs no killing.
+            self._await_start()
+        killer = threading.Timer(_GRACE_SECONDS, self._kill)
+        killer.start()
+        with self._reading:
             self._parcels.close()
             del self._parcels  # Left until the interpreter shuts down, its finaliser prints tracebacks.
+        killer.cancel()
+
+    def _await_start(self) -> None:
+        with self._starting:
+            if self._pid is None:
+                self._pid = 0  # It stays so if the worker fails to start.
+                self._pid = next(self._parcels)
+
+    def _kill(self) -> None:
+        for child in multiprocessing.active_children():
+            if child.pid == self._pid:
+                child.kill()
 
 
 class _Job:
+    """Gives the worker's process id, which grain keeps to itself, and then the elements."""
+
     def __init__(self, make: Make, indices: range) -> None:
         self._make, self._indices = make, indices
 
@@ -162,9 +187,11 @@ class _Job:
     def _sender(self) -> Sender:
         return Sender()
 
-    def __call__(self, turn: int) -> Parcel | JsslError:
+    def __call__(self, turn: int) -> int | Parcel | JsslError:
+        if turn == 0:
+            return os.getpid()
         try:
-            return self._sender.wrap(self._make(self._indices[turn]) if turn < len(self._indices) else {})
+            return self._sender.wrap(self._make(self._indices[turn - 1]) if turn <= len(self._indices) else {})
         except JsslError as error:
             return error
 

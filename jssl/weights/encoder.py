@@ -16,6 +16,7 @@ from jssl.errors import require
 from jssl.models.backbone import Backbone, make_backbone, n_layers
 from jssl.models.views import Features
 from jssl.predict import predict
+from jssl.trainer import checkpoint
 from jssl.trees import Tree
 from jssl.weights.embedding import Embeddings, Images, InMemory, open_images
 from jssl.weights.model import Weights
@@ -163,6 +164,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@checkpoint.falling_back
 def load(source: str | os.PathLike[str], *, dtype: str = "fp32") -> Encoder:
     """Opens a work folder, a checkpoint, an export, a weights file or a hub name. `dtype` (fp32, bf16 or fp16) is what
     the network computes in; features are float32 in any case."""

@@ -79,6 +79,21 @@ def test_leaving_the_context_releases_a_waiting_reader():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_awaited", [True, False])
+def test_a_worker_that_is_stuck_in_a_read_is_killed(tmp_path, monkeypatch, is_awaited):
+    monkeypatch.setattr(workers, "_GRACE_SECONDS", 0.2)
+    os.mkfifo(pipe := tmp_path / "image.png")
+    with stream(lambda i: {"x": pipe.read_bytes()}, 5, 1) as elements:
+        reader = threading.Thread(target=list, args=[elements if is_awaited else ()], daemon=True)
+        reader.start()
+        writer = pipe.open("wb")  # Returns once the worker has opened the other end.
+        began = time.monotonic()
+    reader.join(10)
+    assert time.monotonic() - began < 15 and not reader.is_alive() and not multiprocessing.active_children()
+    writer.close()
+
+
+@pytest.mark.slow
 def test_a_dead_worker_is_reported():
     with stream(lambda i: os._exit(9), 5, 1) as elements, pytest.raises(JsslError, match="worker died"):
         next(elements)

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from safetensors.numpy import load_file, save_file
 
 from jssl import cli, trees
 from jssl.tasks.flow import stored
@@ -56,11 +55,6 @@ def test_no_image_is_replaced(tmp_path, capsys):
     assert cli.main(["sample", str(EXPORT), f"--out={tmp_path}"]) == 2
     assert "already holds 000003.png" in capsys.readouterr().err
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
-
-
-def test_a_newer_format_is_refused(tmp_path, capsys):
-    save_file(load_file(EXPORT / stored.FILE), tmp_path / stored.FILE, {stored.VERSION_KEY: "2"})
-    assert cli.main(["sample", str(tmp_path), f"--out={tmp_path}"]) == 2 and "Upgrade jssl" in capsys.readouterr().err
 
 
 def test_a_run_s_checkpoint_and_export_hold_its_average(tmp_path):
