@@ -26,10 +26,10 @@ _ERASED_AREA, _ERASED_ASPECT, _ERASE_ATTEMPTS = (0.02, 1 / 3), 0.3, 100
 @settings
 class AugmentConfig:
     operations: int = 4  # RandAugment's draws, each of which is applied half of the time. 0: none.
-    magnitude: float = 7.0  # Their mean strength, out of 10.
+    magnitude: float = 7.0  # The mean strength of RandAugment's operations, out of 10.
     crop_scale: tuple[float, float] = (0.08, 1.0)  # The range of the crop's share of the frame's area.
-    horizontal_flips: bool = False  # They turn "to the left" into "to the right".
-    erase_probability: float = 0.25
+    horizontal_flips: bool = False  # Mirrors half of the clips, which turns "to the left" into "to the right".
+    erase_probability: float = 0.25  # How often a box of a clip is replaced by noise.
 
     def __post_init__(self) -> None:
         require(self.operations >= 0, f"augment.operations is {self.operations}, but must be 0 or more.")

@@ -20,19 +20,20 @@ _LONGEST_ASPECT = 100  # Resizing a longer strip would take memory without bound
 
 @settings
 class ClipsConfig:
-    frames_per_clip: int = 16
-    # Set at most one of these three. With none, the step is 4.
+    frames_per_clip: int = 16  # The number of frames in a clip.
+    # The step between a clip's frames. None: from `clip_duration` or `frame_rate`, or else 4.
     frame_step: int | None = None
-    clip_duration: float | None = None  # In seconds.
-    frame_rate: float | None = None  # Frames a second to take.
+    clip_duration: float | None = None  # A clip's length in seconds, in place of `frame_step`.
+    frame_rate: float | None = None  # Frames a second to take, in place of `frame_step`.
     num_segments: int = 1  # The video is cut into this many parts, and each gives a clip.
     overlap: bool = True  # Whether the clips of a short video may leave their parts.
     # Where a validation clip lies in a longer part: at a random place that is the same in every run, or at the start.
     val_windows: Literal["drawn", "first"] = "drawn"
-    num_views_per_segment: int = 1  # Crops in validation.
-    resolution: int | None = None  # None: the encoder's own.
-    # Per channel, of pixels scaled to [0, 1]. None: the encoder's own.
+    num_views_per_segment: int = 1  # Crops of each clip in validation.
+    resolution: int | None = None  # The side of a crop, in pixels. None: the encoder's own.
+    # Each channel's mean, of pixels scaled to [0, 1]. None: the encoder's own.
     rgb_mean: tuple[float, ...] | None = None
+    # Each channel's standard deviation, on the scale of the mean. None: the encoder's own.
     rgb_std: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:

@@ -17,8 +17,9 @@ _ATTEMPTS = 10
 @settings
 class MaskConfig:
     mask_sample_probability: float = 0.5  # The share of the global crops that are masked.
-    mask_ratio_min_max: tuple[float, float] = (0.1, 0.5)  # Their masked shares form a ladder over this range.
-    mask_random_circular_shift: bool = False  # Without it, the centre is masked more often than the border.
+    # The masked crops' masked shares form a ladder over this range.
+    mask_ratio_min_max: tuple[float, float] = (0.1, 0.5)
+    mask_random_circular_shift: bool = False  # Rolls each mask, so that the border is masked as often as the centre.
 
     def __post_init__(self) -> None:
         low, high = self.mask_ratio_min_max

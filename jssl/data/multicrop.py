@@ -43,7 +43,8 @@ class MultiCropFeed(SampleFeed):
         gram_from: int | None = None,
     ) -> None:
         for key in ("global_crops_size", "local_crops_size", "gram_teacher_crops_size"):
-            for size in getattr(crops, key) or ():
+            is_unused = key == "local_crops_size" and not crops.local_crops_number
+            for size in () if is_unused else getattr(crops, key) or ():
                 require(
                     size % patch_size == 0,
                     f"crops.{key} is {size}, which the patch size {patch_size} does not divide. "

@@ -1,10 +1,11 @@
 """Any source of `jssl.load` as a constant in a task's state, at `aux.encoder`.
 
-A task calls `Frozen.open` in `__init__` and `with_compute` in `setup`, gives `{AUX: frozen.init(key)}` as part of its
-`aux`, hands on `initial_weights`, and lists `PATH` in `constants`, which keeps the weights out of its checkpoints.
+A task calls `Frozen.open` with its inputs and `with_compute` when it is built. It gives `{AUX: frozen.init(key)}` as
+part of its `aux`, hands on `initial_weights`, and lists `PATH` in `constants`, which keeps it out of checkpoints.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ PATH = f"aux.{AUX}"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Frozen:
-    """Methods that take `params` run under `shard_map`, on `aux[AUX]` as `Task.loss` and a `Predictor` give it."""
+    """Methods that take `params` run under `shard_map`, on `aux[AUX]` as the step and a `Predictor` give it."""
 
     source: weights.Weights
     compute: Compute = Compute()  # noqa: RUF009
@@ -80,6 +81,7 @@ class Frozen:
         output: Any = self.backbone.apply({"params": params}, images, tuple(layers), norm, method="intermediate")
         return output
 
+    @functools.cached_property
     def cls_predictor(self) -> Predictor:
         return Predictor(lambda params, raw: self(params, raw).cls, params_of, self.compute.dtype)
 

@@ -32,15 +32,15 @@ class UNetConfig:
     """The defaults are those of the published ImageNet model."""
 
     image_size: int = 64  # The side that every image must have.
-    num_classes: int | None = None  # None: as many as the data has. 0: labels are ignored.
-    model_channels: int = 192
+    num_classes: int | None = None  # The number of classes. None: as many as the data has. 0: labels are ignored.
+    model_channels: int = 192  # The UNet's base width.
     channel_mult: tuple[int, ...] = (1, 2, 3, 4)  # Each level's width, in `model_channels`.
-    num_res_blocks: int = 3  # On each level of the encoder. The decoder has one more.
+    num_res_blocks: int = 3  # Residual blocks on each level of the encoder. The decoder has one more.
     attention_resolutions: tuple[int, ...] = (2, 4, 8)  # The downsampling factors of the levels that have attention.
-    num_head_channels: int | None = 64  # None: one head.
-    dropout: float = 0.1
+    num_head_channels: int | None = 64  # The width of an attention head. None: one head.
+    dropout: float = 0.1  # The share of activations that dropout removes in residual blocks.
     resblock_updown: bool = True  # Resample in a residual block. False: by pooling and repeating alone.
-    groups: int = 32  # Of the normalisation.
+    groups: int = 32  # Groups of channels in each GroupNorm.
 
     def __post_init__(self) -> None:
         sizes = "image_size", "model_channels", "num_res_blocks", "num_head_channels", "groups"

@@ -19,11 +19,11 @@ from jssl.tasks.dino import reference_yaml
 KINDS = {
     "dino": "jssl.tasks.dino.task:DINO",
     "custom": "jssl.tasks.custom:CUSTOM",
-    "knn": "jssl.tasks.scoring.knn:KnnTask",
-    "logreg": "jssl.tasks.scoring.logreg:LogregTask",
-    "linear": "jssl.tasks.scoring.linear:LinearTask",
-    "probe": "jssl.tasks.probe.task:ProbeTask",
-    "flow": "jssl.tasks.flow.task:FlowTask",
+    "knn": "jssl.tasks.scoring.knn:KNN",
+    "logreg": "jssl.tasks.scoring.logreg:LOGREG",
+    "linear": "jssl.tasks.scoring.linear:LINEAR",
+    "probe": "jssl.tasks.probe.task:PROBE",
+    "flow": "jssl.tasks.flow.task:FLOW",
 }
 
 
@@ -35,10 +35,6 @@ def find_kind(name: object) -> TaskKind:
         if name in KINDS:
             raise
         found = None
-    if isinstance(found, type):
-        from jssl.tasks import legacy
-
-        found = legacy.as_kind(found)
     if not isinstance(found, TaskKind):
         raise UsageError(
             f"The config's `task` is {name!r}, but must be one of {', '.join(KINDS)}. Build your config on a shipped "

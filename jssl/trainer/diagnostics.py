@@ -63,7 +63,7 @@ def log_summary(program: Program) -> None:
 
 def warn_of_unused_parameters(state: TrainState, expected: tuple[str, ...] = ()) -> None:
     """A trained parameter whose first moment is still all zeros has never had a gradient."""
-    moments = {unit: optax.tree.get(opt_state, "mu") for unit, opt_state in state.opt_state.items()}
+    moments = {unit: optax.tree.get(x, "mu") or optax.tree.get(x, "trace") for unit, x in state.opt_state.items()}
     used = jax.device_get(jax.jit(lambda tree: jax.tree.map(jnp.any, tree))(moments))
     if jax.process_index() != 0:
         return

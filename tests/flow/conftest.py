@@ -4,7 +4,6 @@ from PIL import Image
 
 from jssl import tasks
 from jssl.compute import Compute
-from jssl.tasks.flow.task import FlowTask
 from tests.support import ROOT
 from tests.train.conftest import TINY_FLOW
 
@@ -12,12 +11,15 @@ EXPORT = ROOT / "tests" / "fixtures" / "generator_v1"
 FASHION = {"data.path": "sample:fashion-mnist/test", "model.image_size": 28}
 
 
+def open_inputs(settings=None, config=TINY_FLOW):
+    kind, config = tasks.load_config(config, {key: str(value) for key, value in (FASHION | (settings or {})).items()})
+    return kind.open(config, True)
+
+
 def make_task(settings=None):
-    """Set up for one CPU, with nothing compiled."""
-    _, config = tasks.load_config(TINY_FLOW, {key: str(value) for key, value in (FASHION | (settings or {})).items()})
-    task = FlowTask(config)
-    task.setup(task.config, Compute(), 1)
-    return task
+    """Built for one CPU, with nothing compiled."""
+    inputs = open_inputs(settings)
+    return inputs.build(inputs.config, Compute(), 1)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,8 +14,9 @@ from PIL import Image
 import jssl
 from jssl import sharding
 from jssl.errors import UsageError
+from jssl.evals import frechet
 from jssl.task import Evaluation
-from jssl.tasks.flow import features
+from jssl.tasks.flow import features, task
 from jssl.tasks.flow.generator import Drawn
 from tests.flow.conftest import make_task
 from tests.support import ROOT
@@ -44,10 +46,14 @@ def score(photos, tmp_path, monkeypatch):
     monkeypatch.setattr(features, "PIXEL_SIDE", 4)
 
     def run(settings=None, evaluator="frechet", fails=False):
-        task = make_task({"data.path": photos, "data.channels": 3, "evaluation.batch_size": 4} | (settings or {}))
-        run.generator = task.generator = Replay(task.generator.spec, fails)
+        def replay(spec, compute):
+            run.generator = Replay(spec, fails)
+            return run.generator
+
+        monkeypatch.setattr(task, "Generator", replay)
+        built = make_task({"data.path": photos, "data.channels": 3, "evaluation.batch_size": 4} | (settings or {}))
         state, mesh = types.SimpleNamespace(aux={"ema": None}, step=7), sharding.make_mesh(jax.devices()[:2], 2)
-        return task.evaluators()[evaluator](Evaluation(state, mesh, 1, lambda: None, tmp_path))
+        return built.evaluators[evaluator](Evaluation(state, mesh, 1, lambda: None, tmp_path))
 
     return run
 
@@ -91,6 +97,19 @@ def test_real_statistics_are_cached_until_something_changes(score, photos, tmp_p
     assert measured and changed["fd_pixels"] < first["fd_pixels"]
 
 
+def test_jobs_that_share_a_cache_without_locks_never_see_half_a_file(tmp_path, caplog):
+    path, moments = tmp_path / "statistics.npz", frechet.Moments()
+    moments.add(IMAGES.reshape(200, -1)[:, :200])
+
+    def save_and_load(_):
+        frechet.save(path, moments)
+        return frechet.load(path).count
+
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(save_and_load, range(32))) == {200}
+    assert list(tmp_path.iterdir()) == [path] and not caplog.text
+
+
 def test_unreadable_images_are_left_out_and_failed_samples_give_no_score(score, photos):
     whole = score()
     (photos / "bee" / "broken.png").write_bytes(b"\x89PNG\r\n\x1a\n")
@@ -130,7 +149,7 @@ def test_inception_features_match_torch_fidelity(tmp_path):
     theirs = FeatureExtractorInceptionV3("inception", ["2048"], feature_extractor_weights_path=str(file))
     (expected,) = theirs(torch.from_numpy(IMAGES[:2]).permute(0, 3, 1, 2))
     space, mesh = features.inception_space(str(file)), sharding.make_mesh(jax.devices()[:1], 1)
-    found, peak = space.on(mesh)(IMAGES[:2]), expected.max().item()
+    found, peak = np.asarray(space.on(mesh)(IMAGES[:2])), expected.max().item()
     np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * peak)
     assert space.metric == "fid" and np.abs(found[0] - found[1]).max() > 1e-3 * peak
 

@@ -6,8 +6,9 @@ import pytest
 from PIL import Image
 
 from jssl import cli
-from jssl.tasks.flow import images, stored
-from tests.flow.conftest import FASHION, make_task
+from jssl.compute import Compute
+from jssl.tasks.flow import images, stored, task
+from tests.flow.conftest import FASHION, make_task, open_inputs
 from tests.support import arguments
 from tests.train.conftest import TINY_FLOW
 
@@ -48,10 +49,10 @@ def test_bad_settings_exit_with_2_before_training(tmp_path, capsys, settings, me
 
 
 def test_a_discrete_generator_takes_no_guidance_from_the_command_line(tmp_path, capsys):
-    task = make_task(DISCRETE)
-    shapes = jax.eval_shape(task.network.initial_params, jax.random.key(0))
+    spec = task.generator_spec(open_inputs(DISCRETE).config)
+    shapes = jax.eval_shape(spec.network(Compute()).initial_params, jax.random.key(0))
     weights = jax.device_put(jax.tree.map(lambda leaf: np.zeros(leaf.shape, np.float32), shapes))
-    stored.write_export(tmp_path / "export", task.generator.spec, weights)
+    stored.write_export(tmp_path / "export", spec, weights)
     assert cli.main(["sample", str(tmp_path / "export"), f"--out={tmp_path / 'out'}", "--guidance=1"]) == 2
     assert "cannot be guided" in capsys.readouterr().err
 
@@ -64,15 +65,16 @@ def test_one_image_of_the_wrong_size_is_named(photos, tmp_path, capsys, key):
 
 def test_a_conditional_model_needs_every_label(photos, tmp_path, capsys):
     assert "have no label" in refusal(tmp_path, capsys, {"data.path": photos / "ant", "model.num_classes": 3})
-    assert make_task({"data.path": photos / "ant"}).config.model.num_classes == 0
+    assert open_inputs({"data.path": photos / "ant"}).config.model.num_classes == 0
 
 
 def test_images_are_flipped_and_replacements_bring_their_own_labels(photos, monkeypatch):
     monkeypatch.setattr(images, "CHECKED_IMAGES", 1)
     Image.new("RGB", (5, 5)).save(photos / "bee" / "odd.png")
-    task = make_task({"data.path": photos, "data.channels": 3, "train.batch_size": 260, "train.group_size": 260})
-    group = task.feed.group(0, 0)
-    assert task.generator.spec.classes == ("ant", "bee", "cat") and len(group["unreadable"]) >= 20
+    built = make_task({"data.path": photos, "data.channels": 3, "train.batch_size": 260, "train.group_size": 260})
+    group = built.feed.group(0, 0)
+    assert built.exporter.metadata["generator"]["spec"]["classes"] == ("ant", "bee", "cat")
+    assert len(group["unreadable"]) >= 20
     np.testing.assert_array_equal(group["labels"], group["images"][:, 0, 0, 0])
     flipped = group["images"][:, 0, 0, 1] == 27
     np.testing.assert_array_equal(group["images"][:, 0, :, 1], np.where(flipped[:, None], np.r_[27:-1:-1], np.r_[:28]))
@@ -83,8 +85,8 @@ def test_images_are_flipped_and_replacements_bring_their_own_labels(photos, monk
 
 @pytest.mark.parametrize(("skewed", "median"), [(False, 0.5), (True, 1 / (1 + np.exp(-1.2)))])
 def test_times_and_dropped_classes_are_drawn_for_each_image(skewed, median):
-    task = make_task({"flow.skewed_timesteps": skewed, "flow.class_drop_prob": 0.25})
+    config = open_inputs({"flow.skewed_timesteps": skewed, "flow.class_drop_prob": 0.25}).config
     group = {"images": np.zeros((4000, 1, 1, 1), np.int32), "labels": np.full(4000, 3, np.int32)}
-    drawn = jax.jit(task.draw)(jax.random.key(0), group)
+    drawn = jax.jit(lambda key: task.draw(config, key, group))(jax.random.key(0))
     assert np.unique(drawn["labels"]).tolist() == [3, 10] and abs(np.mean(drawn["labels"] == 10) - 0.25) < 0.03
     assert abs(np.median(drawn["t"]) - median) < 0.03 and abs(np.std(drawn["noise"]) - 1) < 0.05

@@ -10,6 +10,7 @@ import pytest
 from jssl import cli, sharding, tasks
 from jssl.planning import gpus, search
 from jssl.tasks.flow import generator
+from jssl.tasks.flow.task import generator_spec
 from tests.planning.test_compiled import plan
 
 
@@ -40,7 +41,8 @@ def test_the_adaptive_sampler_compiles_for_8_h100s_with_no_collective_in_its_loo
     program = search.make_program(task, task.config, gpus.parse_target("h100:1x8"))
     mesh, weights = program.layout.mesh, program.shapes.params["generator"]["unet"]
     orders = jax.ShapeDtypeStruct((32, 3), np.int32, sharding=sharding.by_device(mesh))
-    text = generator._draw.lower(program.task.generator, mesh, weights, orders).compile().as_text()
+    drawing = generator.Generator(generator_spec(program.config), program.layout.compute)
+    text = generator._draw.lower(drawing, mesh, weights, orders).compile().as_text()
     called, _, entry = text.partition("\nENTRY ")
     assert "fmha" in called and "all-gather" in entry
     assert not re.search(r" (all-gather|all-reduce|collective-permute)(-start)?\(", called)

@@ -16,9 +16,9 @@ from jssl.compute import Compute
 from jssl.config import schema
 from jssl.evals import frechet
 from jssl.models.unet import UNet, UNetConfig
-from jssl.task import Clock
+from jssl.task import Clock, Update
 from jssl.tasks.flow import continuous, discrete
-from jssl.tasks.flow.task import UNIT, FlowTask, ema_decay
+from jssl.tasks.flow.task import UNIT, ema_decay, matching_loss
 from tests.parity.reference import assert_close, section
 from tests.support import ROOT
 
@@ -60,18 +60,17 @@ def forward(name):
     return functools.partial(jax.jit(network.apply), {"params": weights})
 
 
-def task_of(config, **changes):
-    _, config = tasks.load_config(config, {key.replace("__", "."): str(value) for key, value in changes.items()})
-    task = FlowTask(config, inputs=False)
-    task.setup(task.config, Compute(), 1)
-    return task
+def objective_of(config, **changes):
+    kind, config = tasks.load_config(config, {key.replace("__", "."): str(value) for key, value in changes.items()})
+    inputs = kind.open(config, False)
+    return inputs.build(inputs.config, Compute(), 1).objective
 
 
 @functools.cache
 def loss_and_gradient(name):
-    task = task_of("flow_cifar10_discrete" if name == "discrete" else "flow_cifar10")
-    task.network = case(name)[0]
-    return functools.partial(jax.jit(jax.value_and_grad(task.objective)), case(name)[1])
+    network, weights, _ = case(name)
+    loss = functools.partial(matching_loss, network, name == "discrete")
+    return functools.partial(jax.jit(jax.value_and_grad(loss)), weights)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +83,7 @@ def loss_and_gradient(name):
     ],
 )
 def test_parameter_counts(config, name):
-    params, _ = jax.eval_shape(task_of(config).init, jax.random.key(0))
+    params, _ = jax.eval_shape(objective_of(config).init, jax.random.key(0))
     assert trees.count(params) == META["param_counts"][name]
 
 
@@ -190,21 +189,23 @@ def test_the_discrete_sampler_s_rates_and_jumps(name, sym):
 
 
 def test_the_average_and_its_warm_up():
-    given, task = load_file(GOLDEN / "misc.safetensors"), task_of("flow_cifar10")
+    given, objective = load_file(GOLDEN / "misc.safetensors"), objective_of("flow_cifar10")
     aux = {"ema": given["ema/params"][0]}
     for step, (weights, expected) in enumerate(zip(given["ema/params"][1:], given["ema/shadow"], strict=True)):
         params, clock = {UNIT: {"unet": weights}}, Clock(jnp.int32(step), None)
-        np.testing.assert_array_equal(task.after_update(params, aux, {UNIT: False}, clock)["ema"], aux["ema"])
-        aux = task.after_update(params, aux, {UNIT: True}, clock)
+        np.testing.assert_array_equal(
+            objective.after_update(params, aux, Update({UNIT: False}, None), clock)["ema"], aux["ema"]
+        )
+        aux = objective.after_update(params, aux, Update({UNIT: True}, None), clock)
         close(aux["ema"], expected)
     for update, expected in META["ema_decay"].items():
         assert_close(ema_decay(jnp.int32(int(update)), 0.999), expected, atol=1e-7)
 
 
 def test_the_linear_rate_at_each_epoch_s_start():
-    task = task_of("flow_imagenet64", train__steps=500)
-    rate = task.optimizer(UNIT, {"unet": {"bias": np.zeros(1)}}).rates.lr
-    np.testing.assert_allclose(rate(100 * jnp.arange(6)), META["linear_lr_1e-4_5_epochs"], rtol=1e-6)
+    optimizer = objective_of("flow_imagenet64", train__steps=500).optimizer(UNIT, {"unet": {"bias": np.zeros(1)}})
+    found = optimizer.scheduled(100 * jnp.arange(6))["lr"]
+    np.testing.assert_allclose(found, META["linear_lr_1e-4_5_epochs"], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["full", "first8", "self"])

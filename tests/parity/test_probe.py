@@ -19,8 +19,7 @@ from jssl.data.clips import ClipsConfig, frame_indices, spatial_views
 from jssl.models.attentive import AttentiveClassifier
 from jssl.tasks.probe import feed, sweep
 from jssl.tasks.probe.config import HeadConfig
-from jssl.tasks.probe.encoders import join_segments
-from jssl.tasks.probe.task import ProbeTask
+from jssl.tasks.probe.encoders import CustomEncoder, join_segments
 from tests.probe.support import OWN_ENCODERS, probe, table
 from tests.support import column, rows, saved_arrays
 
@@ -85,16 +84,16 @@ def test_initial_spread(depth):
 
 
 def test_gradients_schedules_and_each_update():
-    model, params = AttentiveClassifier(2, 4, 5), both_heads("init") | {"tally": np.zeros(3, np.float32)}
+    model, params = AttentiveClassifier(2, 4, 5), both_heads("init")
     heads = [HeadConfig(**head) for head in META["trajectory_heads"]]
-    optimizer = sweep.SweepOptimizer(trees.unflatten(params), heads, 5, 5)
+    optimizer = sweep.optimizer(trees.unflatten(params), heads, 5, 5)
 
     @jax.jit
     def update(params, state, tokens, labels, step):
-        grads = jax.grad(lambda x: sweep.loss(model, trees.unflatten(x), tokens, labels, jnp.ones(4), 1)[0])(params)
+        grads = jax.grad(lambda x: sweep.loss(model, trees.unflatten(x), tokens, labels, jnp.ones(4))[0])(params)
         changes, state = optimizer.tx.update(grads, state, params, step=step)
         probabilities = sweep.probabilities(model, trees.unflatten(params), tokens)
-        rates = optimizer.lr(step), optimizer.weight_decay(step)
+        rates = sweep.rates(heads, 5, 5, step)
         return jax.tree.map(jnp.add, params, changes), state, grads, probabilities, rates
 
     state = jax.jit(optimizer.tx.init)(params)
@@ -124,8 +123,8 @@ def test_an_epoch_of_the_trainer(devices, tmp_path, monkeypatch):
         for i, row in enumerate(levels[name]):
             Image.fromarray(np.kron(row, np.ones((4, 4))).astype(np.uint8)).save(tmp_path / f"{name}{i}.png")
         (tmp_path / f"{name}.csv").write_text("".join(f"{name}{i}.png {label}\n" for i, label in enumerate(labels)))
-    initial, own = {f"params.probe.{k}": x for k, x in both_heads("init").items()}, ProbeTask.initial_weights
-    monkeypatch.setattr(ProbeTask, "initial_weights", lambda task, shapes: own(task, shapes) | initial)
+    initial, own = {f"params.probe.{k}": x for k, x in both_heads("init").items()}, CustomEncoder.initial_weights
+    monkeypatch.setattr(CustomEncoder, "initial_weights", lambda encoder: own(encoder) | initial)
     monkeypatch.setattr(feed, "_order", lambda seed, epoch, count: np.arange(count))
     settings = {
         "custom_encoder": {"function": f"{OWN_ENCODERS}:lookup", "options": {"path": str(tmp_path / "tokens.npy")}},

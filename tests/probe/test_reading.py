@@ -12,6 +12,7 @@ from jssl.compute import Compute
 from jssl.data import PixelInfo, Unreadable
 from jssl.errors import UsageError
 from jssl.tasks.probe.feed import ClipFeed
+from jssl.tasks.probe.inputs import open_all
 from jssl.tasks.probe.reading import Clips
 from tests.probe.support import OWN_ENCODERS, encode, number_of, numbered
 
@@ -115,12 +116,13 @@ def test_an_epoch_holds_each_labelled_sample_once_whatever_the_groups(tmp_path, 
     [("probe_video", 20, 1, 256), ("probe_ssv2", 20, 2, 256), ("probe_k400", 20, 8, 256), ("probe_image", 21, 1, 1024)],
 )
 def test_shipped_settings_can_be_set_up_without_data(name, heads, segments, batch, tiny):
-    task, config = configured({"encoder": tiny["encoder"]}, name)
-    task = task(config, inputs=False)
-    task.setup(task.config, Compute(), 1)
-    own, clips = task.config.probe, task.config.clips
+    kind, config = configured({"encoder": tiny["encoder"]}, name)
+    inputs = kind.open(config, False)
+    assert not inputs.build(inputs.config, Compute(), 1).evaluators
+    own, clips = inputs.config.probe, inputs.config.clips
     assert (len(set(own.heads)), own.depth, config.train.batch_size) == (heads, 4, batch)
-    assert task.n_tokens == segments * (clips.resolution // 16) ** 2 * (1 if name == "probe_image" else 16)
+    n_tokens = open_all(config, False)[1].n_tokens
+    assert n_tokens == segments * (clips.resolution // 16) ** 2 * (1 if name == "probe_image" else 16)
     assert own.time_code == (name != "probe_image")
 
 
@@ -151,6 +153,6 @@ def custom(name, **more):
 )
 def test_bad_settings_are_refused_before_any_compiling(changes, message, tiny):
     with pytest.raises(UsageError, match=message):
-        task, config = configured(tiny | changes)
-        task = task(config)
-        task.setup(task.config, Compute(), 1)
+        kind, config = configured(tiny | changes)
+        inputs = kind.open(config, True)
+        inputs.build(inputs.config, Compute(), 1)

@@ -46,17 +46,12 @@ def test_a_run_logs_each_epoch_and_names_its_winner(unbroken):
     (winner,) = (row for row in heads if row["winner"])
     assert winner["top1"] == log[-1]["val_acc"] == f"{last['top1']:.5f}" and int(winner["head"]) == last["best_head"]
     assert last["top1"] == pytest.approx(max(map(float, scores(unbroken))))
-    tally = saved_arrays(unbroken)["params.probe.tally"]
+    tally = saved_arrays(unbroken)["aux.tally"]
     assert tally[-1] == 11 and log[-1]["train_acc"] == f"{100 * int(tally[:-1].max()) / 11:.5f}"
 
 
 def test_the_encoder_stays_out_of_checkpoints_and_must_not_change(finished, tiny, tmp_path):
-    assert not saved_arrays(finished).keys() & {f"aux.encoder.{path}" for path in ("cls_token", "norm.scale")}
-    assert {path.partition(".")[0] for path in saved_arrays(finished) if "." in path} == {
-        "params",
-        "opt_state",
-        "skips",
-    }
+    assert [path for path in saved_arrays(finished) if path.startswith("aux.")] == ["aux.tally"]
     other = random_weights(vit(patch_size=16, embed_dim=32, pos_embed_table_size=2))
     other.tensors["backbone.norm.bias"][0] += 1
     with pytest.raises(UsageError, match=r"frozen aux\.encoder\.norm\.bias is not what"):
@@ -110,11 +105,11 @@ def test_a_head_that_diverges_leaves_the_others_alone():
     shapes = jax.eval_shape(lambda: sweep.initial_params(model, jax.random.key(0), 2, 8))
     params = jax.tree.map(lambda x: rng.random(x.shape, np.float32), shapes)
     batch = rng.random((4, 5, 8), np.float32), jnp.arange(4) % 3, jnp.ones(4)
-    step = jax.jit(jax.value_and_grad(lambda x: sweep.loss(model, x, *batch, 1), has_aux=True))
+    step = jax.jit(jax.value_and_grad(lambda x: sweep.loss(model, x, *batch), has_aux=True))
     _, sound = jax.device_get(step(params))
     params["heads"]["blocks"]["query"][0] = np.nan
-    (loss, metrics), grads = jax.device_get(step(params))
-    assert np.isfinite(loss) and metrics["diverged_heads"] == 1 and grads["tally"][0] == 0
+    (loss, outcome), grads = jax.device_get(step(params))
+    assert np.isfinite(loss) and outcome.diverged_K.tolist() == [True, False] and outcome.correct_K[0] == 0
     for ours, theirs in zip(*map(jax.tree.leaves, (grads["heads"], sound["heads"])), strict=True):
         assert not ours[0].any() and np.array_equal(ours[1], theirs[1])
     params["heads"]["blocks"]["query"][1] = np.nan
@@ -153,7 +148,7 @@ def test_a_users_video_encoder_probes_images(tiny, tmp_path):
     }
     first, last = probe(tmp_path, settings, "probe_image")
     assert first["top1"] < 20 and last["top1"] > 30 and last["val_samples"] == 200
-    assert not any(path.startswith("aux") for path in saved_arrays(tmp_path))
+    assert not any(path.startswith("aux.encoder") for path in saved_arrays(tmp_path))
     assert json.loads((tmp_path / "config.json").read_text())["probe"]["time_code"] is False
     with pytest.raises(UsageError, match="the initial weights have changed"):
         probe(tmp_path, settings | {"custom_encoder.options.seed": 1}, "probe_image")

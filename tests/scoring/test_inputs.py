@@ -44,8 +44,8 @@ def test_few_shot_keeps_a_count_or_a_share_of_each_class(size, expected):
 )
 def test_the_sizes_are_the_reference_s_unless_the_encoder_is_smaller(world, tmp_path, name, own, changes, expected):
     encoder = saved(random_weights(vit(), resize_size=own[0], crop_size=own[1]), tmp_path / "encoder")
-    task, config = load_config(name, {key: str(x) for key, x in world.settings(changes | {"encoder": encoder}).items()})
-    evaluation = task(config).config.evaluation
+    kind, config = load_config(name, {key: str(x) for key, x in world.settings(changes | {"encoder": encoder}).items()})
+    evaluation = kind.open(config, True).config.evaluation
     assert (evaluation.resize_size, evaluation.crop_size) == expected
 
 
@@ -111,6 +111,7 @@ def test_features_that_are_not_finite_or_do_not_fit(world, tmp_path, monkeypatch
 
 
 def test_a_training_run_s_folder_is_left_alone(world, tmp_path):
+    world.run("knn", tmp_path)  # Which makes it a work folder.
     (tmp_path / "export").mkdir()
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
     with pytest.raises(UsageError, match="holds a training run"):

@@ -15,10 +15,9 @@ from tests.weights.support import CONVNEXT, random_weights, saved
 
 
 def open_task(world, changes):
-    task, config = load_config("linear", {key: str(value) for key, value in world.settings(changes).items()})
-    task = task(config)
-    task.setup(schema.replace(task.config, {"train.group_size": config.train.batch_size}), Compute(), 1)
-    return task
+    kind, config = load_config("linear", {key: str(value) for key, value in world.settings(changes).items()})
+    inputs = kind.open(config, True)
+    return inputs.build(schema.replace(inputs.config, {"train.group_size": config.train.batch_size}), Compute(), 1)
 
 
 def plain_features(encoder, images, depth):
@@ -40,7 +39,7 @@ def trained(world, settings, tmp_path_factory):
 
 def test_each_classifier_equals_one_trained_alone_by_plain_sgd(world, settings, trained):
     task, encoder = open_task(world, settings), jssl.load(world.folder / "encoder")
-    initial, final = task.init(root_key(0, 0))[0]["probe"], saved_arrays(trained)
+    initial, final = task.objective.init(root_key(0, 0))[0]["probe"], saved_arrays(trained)
     batches, scores = [task.feed.group(step, 0) for step in range(6)], {}
     images = np.concatenate([*(batch["images"][0] for batch in batches), world.images["val"], world.images["other"]])
     for depth in 1, 2:
@@ -96,7 +95,7 @@ def test_each_try_sees_each_of_its_images_once_a_pass_with_its_label(world, tmp_
     task = open_task(world, LINEAR | changes)
     group = task.feed.group(5, 0)
     seen = group["images"][:, :, 0, 0, 0]
-    np.testing.assert_array_equal(np.sort(seen), task.subsets)
+    np.testing.assert_array_equal(np.sort(seen), task.feed.tries)
     np.testing.assert_array_equal(group["labels"], seen % 4)
     assert set(seen[0]) != set(seen[1])
 

@@ -1,35 +1,18 @@
 """What holds for every task: it learns, and its run is the same on any hardware and however often it stops."""
 
 import functools
-from typing import NamedTuple
+import json
+import shutil
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from jssl.trainer import batches
-from tests.support import TINY, column, rows, saved_arrays, train
-from tests.train.conftest import EVALUATED, TINY_FLOW, train_until
+from tests.support import ROOT, column, rows, saved_arrays, train
+from tests.train.cases import CASES, WITHOUT_STEPS
+from tests.train.conftest import train_until
 
-DISCRETE = {"flow.discrete": True, "sampling.method": "discrete", "sampling.steps": 2, "sampling.guidance": 0}
-
-
-class Case(NamedTuple):
-    config: str
-    settings: dict
-    evaluated: dict  # Turns evaluation on.
-    terms: tuple[str, ...]
-    norm: str
-    score: str
-    score_rtol: float  # Across layouts. A sample whose pixel is rounded the other way moves a distance a little.
-
-
-FLOW = Case(TINY_FLOW, {}, {"evaluation.period": 4}, ("total_loss",), "unet_grad_norm", "fd_pixels", 1e-3)
-CASES = {
-    "dino": Case(TINY, {}, EVALUATED, ("total_loss", "ibot_loss", "koleo_loss"), "backbone_grad_norm", "knn_top1", 0),
-    "flow": FLOW,
-    "discrete flow": FLOW._replace(settings=DISCRETE),
-}
 LAYOUTS = {
     "replicated": (4, {"sharding.fsdp": 1}),
     "sharded": (4, {}),
@@ -37,7 +20,12 @@ LAYOUTS = {
     "sharded and accumulated": (2, {"train.micro_batch_size": 2, "train.remat": "matmuls", "train.scan_layers": False}),
 }
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-every_task = pytest.mark.parametrize("task", ["dino", "flow", slow("discrete flow")])
+every_task = pytest.mark.parametrize("task", ["dino", "flow", slow("discrete flow"), "probe", "linear"])
+
+
+@pytest.fixture(autouse=True)
+def in_the_repository(monkeypatch):
+    monkeypatch.chdir(ROOT)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +59,7 @@ def test_the_loss_falls_on_a_repeated_batch(tmp_path, task):
         slow("flow", "sharded"),
         slow("flow", "accumulated"),
         slow("discrete flow", "sharded and accumulated"),
+        *[slow(task, layout) for task in ("probe", "linear") for layout in ("sharded", "accumulated")],
     ],
 )
 def test_layouts_give_the_same_run(finished_run, tmp_path, task, layout):
@@ -95,3 +84,29 @@ def test_a_resumed_run_is_the_unbroken_run(finished_run, tmp_path, task):
     assert rows(tmp_path, case.score) == rows(unbroken, case.score) != []
     np.testing.assert_equal(saved_arrays(tmp_path), saved_arrays(unbroken))
     assert (np.diff(column(found, "elapsed_seconds")) > 0).all()
+
+
+@pytest.mark.parametrize("task", ["flow", "probe", "linear"])
+def test_a_run_stored_in_version_1_goes_on_with_the_numbers_of_its_release(tmp_path, task):
+    """The probe's tally and the linear probe's momentum were stored under other paths."""
+    case, stored = CASES[task], ROOT / "tests" / "fixtures" / f"{task}-run-v1"
+    shutil.copytree(stored / "4", tmp_path / "4")
+    settings = case.settings | case.evaluated | {"checkpointing.resume_from": tmp_path / "4"}
+    train(tmp_path / "run", settings, config=case.config)
+    found = [row for row in rows(tmp_path / "run", "step") if row["step"] > 4]
+    expected = [json.loads(line) for line in (stored / "resumed.jsonl").read_text().splitlines()]
+    for row, same in zip(found, expected, strict=True):
+        # Other CPUs round in other ways.
+        assert {key: row[key] for key in same} == pytest.approx(
+            same, rel=max(case.score_rtol * (case.score in row), 1e-5)
+        )
+    assert "no gradient" not in (tmp_path / "run" / "train.log").read_text()
+
+
+@pytest.mark.parametrize("task", ["knn", slow("logreg")])
+def test_a_task_without_steps_scores_the_same_on_four_devices_and_in_a_rerun(tmp_path, task):
+    def scores(folder, devices):
+        train(tmp_path / folder, WITHOUT_STEPS[task], config=task, devices=devices)
+        return rows(tmp_path / folder, "evaluator")
+
+    assert scores("one", 1) == scores("four", 4) == scores("one", 1) != []

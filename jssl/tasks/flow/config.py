@@ -34,11 +34,12 @@ class ObjectiveConfig:
 
 @settings
 class SamplingConfig:
+    # The solver that draws images. `dopri5` is adaptive, and `discrete` is for `flow.discrete`.
     method: Literal["euler", "midpoint", "heun", "dopri5", "discrete"] = "dopri5"
-    steps: int = 100  # Of every method but dopri5, which chooses its own.
+    steps: int = 100  # Steps of every method but dopri5, which chooses its own.
     edm_schedule: bool = False  # Steps on EDM's grid, not of equal length.
-    atol: float = 1e-5  # dopri5's tolerances.
-    rtol: float = 1e-5
+    atol: float = 1e-5  # dopri5's absolute tolerance.
+    rtol: float = 1e-5  # dopri5's relative tolerance.
     guidance: float = 0.2  # w in (1 + w)·conditional − w·unconditional. 0: none.
     sym: float | Literal["curve"] = 0.0  # How readily the discrete sampler masks a token again.
 
@@ -73,10 +74,10 @@ class SamplingConfig:
 
 @settings
 class OptimConfig(optim.OptimConfig):
-    lr: float = 1e-4
-    lr_schedule: Literal["constant", "linear"] = "linear"  # linear: falls to 1e-8 at the run's end.
-    weight_decay: float = 0.01  # On every parameter.
-    ema_decay: float | None = None  # Keeps an average of the weights, which is then what generates.
+    lr: float = 1e-4  # AdamW's learning rate at the start.
+    lr_schedule: Literal["constant", "linear"] = "linear"  # `linear` lowers the rate to 1e-8 at the run's end.
+    weight_decay: float = 0.01  # AdamW's decay, on every parameter.
+    ema_decay: float | None = None  # The decay of an average of the weights, which then generates. None: no average.
     clip_grad: float | None = None
     adamw_beta2: float = 0.95
     scaling_rule: Literal["sqrt_wrt_1024", "linear_wrt_256", "none"] = "none"
@@ -95,7 +96,7 @@ class OptimConfig(optim.OptimConfig):
 class EvaluationConfig(run.EvaluationConfig):
     """`val_path` names the real images of the Fréchet distance. Empty: `data.path`."""
 
-    samples: int = 50_000  # Generated for the Fréchet distance. 0: only the grid of samples.
+    samples: int = 50_000  # Images generated for the Fréchet distance. 0: only the grid of samples.
 
     def __post_init__(self) -> None:
         require(
@@ -120,9 +121,9 @@ class FlowConfig(RunConfig):
     optim: OptimConfig = section(OptimConfig)
     train: TrainConfig = section(TrainConfig, group_size=AtMost(32))
     evaluation: EvaluationConfig = section(EvaluationConfig)
-    # The features of the Fréchet distance. With neither, it compares pixels.
-    encoder: str | None = None  # Any source of `jssl.load`.
-    inception: str | None = None  # The weights file of the FID Inception network.
+    encoder: str | None = None  # A source of `jssl.load`, in whose features the Fréchet distance is taken.
+    # The weights file of the FID Inception network. Without it or `encoder`, the distance is in pixels.
+    inception: str | None = None
 
     def __post_init__(self) -> None:
         self.sampling.check(self.flow, self.model.num_classes)

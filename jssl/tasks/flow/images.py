@@ -2,15 +2,16 @@
 
 import contextlib
 
-import jax.numpy as jnp
 import numpy as np
 
 from jssl import data
+from jssl.config import schema
 from jssl.config.run import TrainConfig
 from jssl.data.feed import Spec
 from jssl.data.order import Draw, generator
 from jssl.errors import UsageError, require
 from jssl.task import Group
+from jssl.tasks.flow.config import FlowConfig
 
 CHECKED_IMAGES = 1024  # Whose size is checked at the start. Any other of a wrong size counts as unreadable.
 
@@ -52,7 +53,25 @@ class Images(data.EvalFeed):
         return {"images": self.sample(index).pixels}
 
 
-def count_classes(dataset: data.Dataset, given: int | None) -> int:
+def open_training(config: FlowConfig) -> tuple[FlowConfig, Images]:
+    """The config comes back with the data's channels and classes."""
+    images = Images(data.open_dataset(config.data), config.model.image_size)
+    images.check("data.path")
+    classes, channels = _count_classes(images.dataset, config.model.num_classes), images.dataset.pixels.channels
+    return schema.replace(config, {"model.num_classes": classes, "data.channels": channels}), images
+
+
+def open_real(config: FlowConfig, training: Images) -> Images:
+    """Those that the samples are compared with."""
+    if not (path := config.evaluation.val_path):
+        return training
+    key = "evaluation.val_path"
+    real = Images(data.open_dataset(config.data, path, key=key, like=training.dataset.pixels), training.side)
+    real.check(key)
+    return real
+
+
+def _count_classes(dataset: data.Dataset, given: int | None) -> int:
     """The model's number of classes, which must cover every image's label."""
     found = len(dataset.classes)
     if given == 0 or not (given or found):
@@ -89,6 +108,3 @@ class ImageFeed(data.SampleFeed):
             sample = self.first_readable(group, self.order.candidates(position), self.images.sample)
             group["images"][row] = sample.pixels[:, ::-1] if flipped_B[row] else sample.pixels
             group["labels"][row] = sample.label if self.labelled else 0
-
-    def on_device(self, group: Group) -> Group:
-        return group | {"images": group["images"].astype(jnp.int32)}

@@ -4,28 +4,164 @@ The state holds `params.generator.unet` and, with `optim.ema_decay`, its average
 """
 
 import functools
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from jssl import data, schedules
+from jssl import data, optim, schedules
 from jssl.compute import Compute
 from jssl.config import schema
 from jssl.errors import require
-from jssl.optim import Rates
-from jssl.task import Clock, Evaluator, Group, Metrics, TrainState
+from jssl.models.unet import UNet
+from jssl.task import (
+    Clock,
+    Evaluator,
+    Exporter,
+    Group,
+    Hooks,
+    Inputs,
+    Losses,
+    Metrics,
+    Objective,
+    Params,
+    Task,
+    TaskKind,
+    TrainState,
+    Update,
+)
 from jssl.tasks.flow import continuous, discrete, features, stored
 from jssl.tasks.flow.config import FlowConfig
 from jssl.tasks.flow.evaluation import Evaluators
 from jssl.tasks.flow.generator import Generator, GeneratorSpec
-from jssl.tasks.flow.images import ImageFeed, Images, count_classes
-from jssl.tasks.legacy import Optimizer, Task
+from jssl.tasks.flow.images import ImageFeed, Images, open_real, open_training
 from jssl.trees import Tree
 
 UNIT = "generator"
 FINAL_LR = 1e-8
+
+
+def open_inputs(config: FlowConfig, complete: bool) -> Inputs[FlowConfig]:
+    images = real = None
+    if complete or config.data.path:
+        config, images = open_training(config)
+        real = open_real(config, images)
+    channels, width = config.data.channels or 3, config.model.widths[0]
+    require(
+        not config.flow.discrete or width % channels == 0,
+        f"The discrete model shares its first level's {width} channels among {channels} colours. Make "
+        f"model.model_channels a multiple of {channels}.",
+    )
+    return Inputs(
+        config=schema.replace(config, {"model.num_classes": config.model.num_classes or 0, "data.channels": channels}),
+        build=functools.partial(_build, images, real, features.open_spaces(config, channels) if complete else []),
+        n_images=len(images.dataset) if images else None,
+        fingerprint=images.dataset.fingerprint if images else None,
+        workers=config.data.workers,
+    )
+
+
+def _build(
+    images: Images | None,
+    real: Images | None,
+    spaces: Sequence[features.Space],
+    config: FlowConfig,
+    compute: Compute,
+    n_devices: int,
+) -> Task:
+    labelled, is_averaged = bool(config.model.num_classes), bool(config.optim.ema_decay)
+    spec = generator_spec(config, images.dataset.classes if images and labelled else ())
+    feed = ImageFeed(images, spec.shape, config.train, labelled=labelled, flips=config.flow.horizontal_flips)
+    unreadable = data.UnreadableLog(config.data)
+
+    def generating(state: TrainState) -> Tree:
+        return state.aux["ema"] if is_averaged else state.params[UNIT]["unet"]
+
+    evaluators: dict[str, Evaluator] = {}
+    if images and real:
+        own = Evaluators(config, Generator(spec, compute), generating, images, real, spaces)
+        evaluators = {"samples": own.grid} | ({"frechet": own.distance} if config.evaluation.samples else {})
+    described = {"prefix": "aux.ema" if is_averaged else f"params.{UNIT}.unet", "spec": schema.to_plain(spec)}
+    return Task(
+        objective=_objective(config, spec.network(compute)),
+        feed=feed,
+        phase=feed.variant,
+        evaluators=evaluators,
+        exporter=Exporter(
+            lambda state, directory: stored.write_export(directory, spec, generating(state)), {"generator": described}
+        ),
+        hooks=Hooks(check_group=lambda group: unreadable.add(group, feed.group_size)),
+    )
+
+
+def generator_spec(config: FlowConfig, classes: tuple[str, ...] = ()) -> GeneratorSpec:
+    return GeneratorSpec(
+        model=config.model,
+        flow=config.flow,
+        sampling=config.sampling,
+        compute_precision=config.compute_precision,
+        channels=config.data.channels or 3,
+        classes=classes,
+    )
+
+
+def _objective(config: FlowConfig, network: UNet) -> Objective:
+    most = config.optim.ema_decay
+
+    def init(key: jax.Array) -> tuple[Params, Tree]:
+        weights = network.initial_params(key)
+        return {UNIT: {"unet": weights}}, {"ema": weights} if most else {}
+
+    def loss(params: Params, aux: Tree, batch_G: Group, targets: Any, keys_G: jax.Array, clock: Clock) -> Losses:
+        drawn_G = jax.vmap(functools.partial(draw, config))(keys_G, batch_G)
+        batch = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), drawn_G)
+        return Losses({UNIT: matching_loss(network, config.flow.discrete, params[UNIT]["unet"], batch)}, {})
+
+    def scheduled(clock: Clock) -> Metrics:
+        return {"ema_decay": ema_decay(clock.step + 1, most)} if most else {}
+
+    def after_update(params: Params, aux: Tree, update: Update, clock: Clock) -> Tree:
+        if not most:
+            return aux
+        decay = ema_decay(clock.step + 1, most)
+        return optim.moving_average(aux, {"ema": params[UNIT]["unet"]}, decay, update.applied[UNIT])
+
+    return Objective(
+        init=init,
+        optimizer=lambda unit, params: optim.adamw(params, config.optim, _rates(config)),
+        loss=loss,
+        after_update=after_update,
+        scheduled=scheduled,
+    )
+
+
+def draw(config: FlowConfig, key: jax.Array, group: Group) -> Group:
+    """Adds all that is random to a group, and drops classes image by image."""
+    flow, count, shape = config.flow, len(group["images"]), group["images"].shape
+    noise_key, time_key, class_key, dropout_key = jax.random.split(key, 4)
+    if flow.skewed_timesteps:
+        t = continuous.skewed_time(jax.random.normal(time_key, (count,)))
+    else:
+        t = jax.random.uniform(time_key, (count,))
+    dropped = jax.random.bernoulli(class_key, flow.class_drop_prob, (count,))
+    return {
+        "images": group["images"].astype(jnp.int32),
+        "labels": jnp.where(dropped, config.model.num_classes or 0, group["labels"]),
+        "noise": (jax.random.uniform if flow.discrete else jax.random.normal)(noise_key, shape),
+        "t": t,
+        "dropout": jax.random.split(dropout_key, count),
+    }
+
+
+def matching_loss(network: UNet, is_discrete: bool, weights: Tree, batch: Group) -> jax.Array:
+    apply: Any = functools.partial(
+        network.apply, {"params": weights}, labels_B=batch["labels"], keys_B=batch["dropout"]
+    )
+    if is_discrete:
+        return discrete.loss(functools.partial(apply, t_B=None), batch["images"], batch["noise"], batch["t"])
+    return continuous.loss(apply, batch["images"] / 255, batch["noise"], batch["t"])
 
 
 def ema_decay(update: jax.Array, most: float) -> jax.Array:
@@ -33,119 +169,17 @@ def ema_decay(update: jax.Array, most: float) -> jax.Array:
     return jnp.minimum(most, (1 + update) / (10 + update))
 
 
-def linear_decay(start: float, total: int) -> schedules.Schedule:
-    return lambda step: FINAL_LR + (start - FINAL_LR) * ((total - step) / total)
+def _rates(config: FlowConfig) -> optim.Rates:
+    own, steps = config.optim, config.train.steps
+    scale = own.lr_scale(config.train.batch_size)
+    falling: Any = optax.linear_schedule(scale * own.lr, FINAL_LR, steps)
+    lr = falling if own.lr_schedule == "linear" else schedules.constant(scale * own.lr)
+    return optim.Rates(lr, schedules.constant(own.weight_decay), own.lr, scale, steps)
 
 
-class FlowTask(Task[FlowConfig]):
-    Config = FlowConfig
-    fixed_keys = "model", "flow.discrete", "data.channels"
-    free_keys = ("model.dropout",)
-
-    def __init__(self, config: FlowConfig, *, inputs: bool = True) -> None:
-        model, channels, classes = config.model, config.data.channels or 3, config.model.num_classes or 0
-        self.images = self.real = None
-        if inputs or config.data.path:
-            dataset = data.open_dataset(config.data)
-            self.images = self.real = Images(dataset, model.image_size)
-            self.images.check("data.path")
-            channels, classes = dataset.pixels.channels, count_classes(dataset, model.num_classes)
-            self.n_images, self.data_fingerprint = len(dataset), dataset.fingerprint
-            if path := config.evaluation.val_path:
-                key = "evaluation.val_path"
-                self.real = Images(data.open_dataset(config.data, path, key=key, like=dataset.pixels), model.image_size)
-                self.real.check(key)
-        require(
-            not config.flow.discrete or model.widths[0] % channels == 0,
-            f"The discrete model shares its first level's {model.widths[0]} channels among {channels} colours. Make "
-            f"model.model_channels a multiple of {channels}.",
-        )
-        self.spaces = features.open_spaces(config, channels) if inputs else []
-        self.workers, self._unreadable = config.data.workers, data.UnreadableLog(config.data)
-        self.config = schema.replace(config, {"model.num_classes": classes, "data.channels": channels})
-
-    def setup(self, config: FlowConfig, compute: Compute, n_devices: int) -> None:
-        self.config, train, labelled = config, config.train, bool(config.model.num_classes)
-        spec = GeneratorSpec(
-            model=config.model,
-            flow=config.flow,
-            sampling=config.sampling,
-            compute_precision=config.compute_precision,
-            channels=config.data.channels or 3,
-            classes=self.images.dataset.classes if self.images and labelled else (),
-        )
-        self.generator, self.network = Generator(spec, compute), spec.network(compute)
-        self.feed = ImageFeed(self.images, spec.shape, train, labelled=labelled, flips=config.flow.horizontal_flips)
-
-    def init(self, key: jax.Array) -> tuple[dict[str, Tree], Tree]:
-        weights = self.network.initial_params(key)
-        return {UNIT: {"unet": weights}}, {"ema": weights} if self.config.optim.ema_decay else {}
-
-    def optimizer(self, unit: str, params: Tree) -> Optimizer:
-        optim, train = self.config.optim, self.config.train
-        scale = optim.lr_scale(train.batch_size)
-        peak = scale * optim.lr
-        lr = linear_decay(peak, train.steps) if optim.lr_schedule == "linear" else schedules.constant(peak)
-        rates = Rates(lr, schedules.constant(optim.weight_decay), optim.lr, scale, train.steps)
-        return Optimizer(params, optim, rates, lambda path: (1.0, 1.0), {})
-
-    def loss(
-        self, params: dict[str, Tree], aux: Tree, batch_G: Group, targets: Any, keys_G: jax.Array, clock: Clock
-    ) -> tuple[dict[str, jax.Array], Metrics]:
-        drawn_G = jax.vmap(self.draw)(keys_G, jax.vmap(self.feed.on_device)(batch_G))
-        batch = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn_G)
-        return {UNIT: self.objective(params[UNIT]["unet"], batch)}, {}
-
-    def draw(self, key: jax.Array, group: Group) -> Group:
-        """Adds all that is random to a group, and drops classes image by image."""
-        flow, count, shape = self.config.flow, len(group["images"]), group["images"].shape
-        noise_key, time_key, class_key, dropout_key = jax.random.split(key, 4)
-        if flow.skewed_timesteps:
-            t = continuous.skewed_time(jax.random.normal(time_key, (count,)))
-        else:
-            t = jax.random.uniform(time_key, (count,))
-        dropped = jax.random.bernoulli(class_key, flow.class_drop_prob, (count,))
-        return {
-            "images": group["images"],
-            "labels": jnp.where(dropped, self.config.model.num_classes or 0, group["labels"]),
-            "noise": (jax.random.uniform if flow.discrete else jax.random.normal)(noise_key, shape),
-            "t": t,
-            "dropout": jax.random.split(dropout_key, count),
-        }
-
-    def objective(self, weights: Tree, batch: Group) -> jax.Array:
-        apply: Any = functools.partial(self.network.apply, {"params": weights})
-        network = functools.partial(apply, labels_B=batch["labels"], keys_B=batch["dropout"])
-        if self.config.flow.discrete:
-            return discrete.loss(functools.partial(network, t_B=None), batch["images"], batch["noise"], batch["t"])
-        return continuous.loss(network, batch["images"] / 255, batch["noise"], batch["t"])
-
-    def after_update(self, params: dict[str, Tree], aux: Tree, applied: dict[str, jax.Array], clock: Clock) -> Tree:
-        if not (most := self.config.optim.ema_decay):
-            return aux
-        rate = jnp.where(applied[UNIT], 1 - ema_decay(clock.step + 1, most), 0)
-        return jax.tree.map(lambda old, new: old + rate * (new - old), aux, {"ema": params[UNIT]["unet"]})
-
-    def scheduled(self, clock: Clock) -> Metrics:
-        most = self.config.optim.ema_decay
-        return {"ema_decay": ema_decay(clock.step + 1, most)} if most else {}
-
-    def evaluators(self) -> dict[str, Evaluator]:
-        if not (self.images and self.real):
-            return {}
-        own = Evaluators(self.config, self.generator, self._weights, self.images, self.real, self.spaces)
-        return {"samples": own.grid} | ({"frechet": own.distance} if self.config.evaluation.samples else {})
-
-    def check_group(self, group: Group) -> None:
-        self._unreadable.add(group, self.config.train.group_size)
-
-    def checkpoint_metadata(self) -> dict[str, Any]:
-        prefix = "aux.ema" if self.config.optim.ema_decay else f"params.{UNIT}.unet"
-        return {"generator": {"prefix": prefix, "spec": schema.to_plain(self.generator.spec)}}
-
-    def export(self, state: TrainState, directory: Path) -> None:
-        stored.write_export(directory, self.generator.spec, self._weights(state))
-
-    def _weights(self, state: TrainState) -> Tree:
-        """Those that generate."""
-        return state.aux["ema"] if self.config.optim.ema_decay else state.params[UNIT]["unet"]
+FLOW = TaskKind(
+    Config=FlowConfig,
+    open=open_inputs,
+    fixed_keys=("model", "flow.discrete", "data.channels"),
+    free_keys=("model.dropout",),
+)

@@ -18,12 +18,12 @@ _VIDEO_KEYS = "frame_step", "clip_duration", "frame_rate", "num_segments", "over
 class HeadConfig:
     """The rate rises in a line from `start_lr` to `lr`, then follows a cosine. The decay follows one throughout."""
 
-    lr: float
-    start_lr: float = 0.0
-    final_lr: float = 0.0
-    warmup: float = 0.0  # In epochs.
-    weight_decay: float = 0.0
-    final_weight_decay: float | None = None  # None: `weight_decay`.
+    lr: float  # The peak of this head's learning rate.
+    start_lr: float = 0.0  # The rate from which the warm-up rises.
+    final_lr: float = 0.0  # The rate of the last update.
+    warmup: float = 0.0  # The length of the warm-up, in epochs.
+    weight_decay: float = 0.0  # The weight decay at the start.
+    final_weight_decay: float | None = None  # The weight decay of the last update. None: `weight_decay`.
 
     def __post_init__(self) -> None:
         for key, value in dataclasses.asdict(self).items():
@@ -36,12 +36,12 @@ class HeadConfig:
 
 @settings
 class SweepConfig:
-    heads: tuple[HeadConfig, ...] = (HeadConfig(lr=1e-3),)  # One classifier is trained for each.
+    heads: tuple[HeadConfig, ...] = (HeadConfig(lr=1e-3),)  # The sweep's settings. One classifier is trained for each.
     depth: int = 4  # Blocks of a classifier, with the one that pools.
-    num_heads: int = 16  # Of its attention.
+    num_heads: int = 16  # Heads of a classifier's attention.
     layers: tuple[int, ...] = ()  # The encoder's blocks whose tokens it sees, counted from 0. Empty: the last.
     time_code: bool | None = None  # Adds each token's frame number. None: for an image encoder on videos.
-    classes: tuple[str, ...] | None = None  # In the order of the logits. None: those of the training set.
+    classes: tuple[str, ...] | None = None  # Class names, in the order of the logits. None: those of the training set.
 
     def __post_init__(self) -> None:
         require_positive(self, "probe", "depth", "num_heads")
@@ -54,8 +54,8 @@ class SweepConfig:
 
 @settings
 class CustomEncoderConfig:
-    function: str | None = None  # FILE.py:NAME or MODULE:NAME. It returns `(apply, params)`.
-    takes: Literal["images", "clips"] = "images"
+    function: str | None = None  # FILE.py:NAME or MODULE:NAME of a function that returns `(apply, params)`.
+    takes: Literal["images", "clips"] = "images"  # Whether the function's `apply` takes single images or whole clips.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The function's keyword arguments.
 
     def __post_init__(self) -> None:
@@ -67,14 +67,15 @@ class CustomEncoderConfig:
 
 @settings
 class ValidationConfig(EvaluationConfig):
-    period: Duration | None = None  # type: ignore[assignment]  # None: one epoch.
+    # Steps between validations. None: one epoch. 0: off.
+    period: Duration | None = None  # type: ignore[assignment]
 
 
 @settings
 class ProbeConfig(RunConfig):
     task: str = "probe"
-    media: Literal["video", "image"] = "video"
-    encoder: str | None = None  # Any source of `jssl.load`.
+    media: Literal["video", "image"] = "video"  # Whether the sets hold videos or images.
+    encoder: str | None = None  # The frozen encoder: any source of `jssl.load`.
     custom_encoder: CustomEncoderConfig = section(CustomEncoderConfig)
     probe: SweepConfig = section(SweepConfig)
     clips: ClipsConfig = section(ClipsConfig)

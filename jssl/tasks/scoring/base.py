@@ -1,11 +1,11 @@
 """What the three protocols share: a frozen encoder, the test transform, and the features of labelled sets."""
 
-import abc
+import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Hashable, Mapping
-from typing import Any, ClassVar, NoReturn, TypeVar
+from collections.abc import Callable
+from typing import Generic, NoReturn, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,13 @@ import numpy as np
 from jssl import data
 from jssl.compute import Compute
 from jssl.config import links, schema
-from jssl.config.run import PerDevice
+from jssl.config.run import EvaluationConfig, EvaluationSet, PerDevice
 from jssl.errors import UsageError, require
 from jssl.evals import features, frozen
-from jssl.evals.features import Encoded
+from jssl.evals.features import Encoded, Predictor
 from jssl.evals.sets import Labelled
-from jssl.task import Evaluation, Evaluator, Metrics
-from jssl.tasks.legacy import Task
+from jssl.task import Evaluation, Feed, Inputs, Metrics, Objective, Task, Weights
 from jssl.tasks.scoring.config import ScoringConfig
-from jssl.trees import Tree
 
 logger = logging.getLogger(__name__)
 
@@ -31,55 +29,59 @@ C = TypeVar("C", bound=ScoringConfig)
 RESIZE, CROP = 256, 224
 
 
-class ScoringTask(Task[C]):
-    resizes_to_crop: ClassVar[bool] = False
+@dataclasses.dataclass(frozen=True)
+class Scored(Generic[C]):
+    """The encoder that is scored, with a config in which the sizes of the test transform are settled."""
 
-    def __init__(self, config: C, *, inputs: bool = True) -> None:
+    config: C
+    encoder: frozen.Frozen
+
+    @classmethod
+    def open(cls, config: C, resizes_to_crop: bool = False) -> Self:
         links.require_resolved("encoder", config.encoder)
-        self.frozen, self.workers = frozen.Frozen.open(config.encoder), config.data.workers
-        resize, crop = self._sizes(config.evaluation.resize_size, config.evaluation.crop_size)
-        self.config = schema.replace(config, {"evaluation.resize_size": resize, "evaluation.crop_size": crop})
-        self.resize, self.crop = resize, crop
+        encoder = frozen.Frozen.open(config.encoder)
+        resize, crop = _sizes(config, encoder, resizes_to_crop)
+        return cls(schema.replace(config, {"evaluation.resize_size": resize, "evaluation.crop_size": crop}), encoder)
 
-    def setup(self, config: C, compute: Compute, n_devices: int) -> None:
-        self.config, self.frozen = config, self.frozen.with_compute(compute)
-        self.predictor = self.frozen.cls_predictor()
-
-    def initial_weights(self, shapes: Mapping[str, Any]) -> dict[str, Any]:
-        return self.frozen.initial_weights()
+    def resolved(self, config: C, compute: Compute) -> Self:
+        return type(self)(config, self.encoder.with_compute(compute))
 
     @property
-    def width(self) -> int:
-        return self.frozen.spec.backbone.width
+    def sizes(self) -> tuple[int, int]:
+        """Of the resize and of the crop."""
+        return _sizes(self.config, self.encoder)
 
     def open_set(self, path: str, key: str, train: Labelled | None = None) -> Labelled:
         """A set that is scored has its classes matched to those of `train`."""
         config = self.config
         key = "data.path" if not path and train is None and config.data.path else key
-        dataset = data.open_dataset(config.data, None if key == "data.path" else path, key=key, like=self.frozen.pixels)
+        chosen = None if key == "data.path" else path
+        dataset = data.open_dataset(config.data, chosen, key=key, like=self.encoder.pixels)
         images = Labelled.of(dataset, key, config.evaluation.max_images)
         require(train or len(images.classes) > 1, f"{key} has one class only. Name images of two classes or more.")
         return images.matched(train.classes, train.key) if train else images
 
-    def tries(self, train: Labelled) -> list[np.ndarray]:
-        return train.tries(self.config.few_shot.k_or_percent, self.config.few_shot.n_tries, self.config.train.seed)
-
-    def open_pair(self, paths: Any, section: str) -> tuple[Labelled, Labelled]:
+    def open_pair(self, paths: EvaluationConfig | EvaluationSet, section: str) -> tuple[Labelled, Labelled]:
         train = self.open_set(paths.train_path, f"{section}.train_path")
         return train, self.open_set(paths.val_path, f"{section}.val_path", train)
 
-    def encode(self, run: Evaluation, images: Labelled) -> Encoded:
+    def tries(self, train: Labelled) -> list[np.ndarray]:
+        return train.tries(self.config.few_shot.k_or_percent, self.config.few_shot.n_tries, self.config.train.seed)
+
+    def encode_cls(self, run: Evaluation, images: Labelled) -> Encoded:
+        return self.encode(self.encoder.cls_predictor, self.encoder.spec.backbone.width, run, images)
+
+    def encode(self, predictor: Predictor, width: int, run: Evaluation, images: Labelled) -> Encoded:
         count, config, local = len(images.indices), self.config, run.mesh.local_devices
         on_node = len(local) * run.processes_per_node / run.mesh.size
-        require_room(images, 4 * self.width * count * on_node, _host_memory(), "a node")
-        dtype = jnp.dtype(self.predictor.dtype).name
+        require_room(images, 4 * width * count * on_node, _host_memory(), "a node")
+        dtype, workers = jnp.dtype(predictor.dtype).name, config.data.workers
         logger.info(
             "Encoding %s images of %s, resized to %d and cropped to %d pixels, in %s on %d × %s.",
-            *(f"{count:,}", images.key, self.resize, self.crop, dtype, run.mesh.size, local[0].device_kind),
+            *(f"{count:,}", images.key, *self.sizes, dtype, run.mesh.size, local[0].device_kind),
         )
         with jax.default_matmul_precision(config.compute_precision.for_jax):
-            sizes = self.resize, self.crop
-            encoded = features.encode(self.predictor, run, images, sizes, config.evaluation.batch_size, self.workers)
+            encoded = features.encode(predictor, run, images, self.sizes, config.evaluation.batch_size, workers)
         features.require_readable(images, encoded.total, config.data.max_unreadable)
         broken = features.total(np.count_nonzero(~np.isfinite(encoded.x_ND.sum(1))))
         require(
@@ -89,68 +91,41 @@ class ScoringTask(Task[C]):
         )
         return encoded
 
-    def _sizes(self, resize: int | None, crop: int | None) -> tuple[int, int]:
-        spec, stride = self.frozen.spec, self.frozen.spec.backbone.stride
-        own = crop is None and spec.crop_size < CROP
-        crop = crop or max(min(spec.crop_size, CROP) // stride, 1) * stride
-        if resize is None:
-            resize = crop if self.resizes_to_crop else max(spec.resize_size, crop) if own else crop * RESIZE // CROP
-        require(
-            crop % stride == 0,
-            f"evaluation.crop_size is {crop}, which the encoder's patch size {stride} does not divide. "
-            f"Use a multiple, such as {max(round(crop / stride), 1) * stride}.",
+
+# Scores one pair of sets, and writes the table of the given name.
+Score = Callable[[Scored[C], Evaluation, str], Metrics]
+
+
+def without_steps(scored: Scored[C], complete: bool, prepare: Callable[[Labelled, Labelled], Score[C]]) -> Inputs[C]:
+    """A protocol that trains nothing in the state. Its evaluators do all the work, one for each pair of sets."""
+    evaluation, protocol = scored.config.evaluation, scored.config.task
+    scores: dict[str, Score[C]] = {}
+    if evaluation.val_path or (complete and not evaluation.sets):
+        scores[""] = prepare(*scored.open_pair(evaluation, "evaluation"))
+    for name, paths in evaluation.sets.items():
+        scores[name] = prepare(*scored.open_pair(paths, f"evaluation.sets.{name}"))
+
+    def evaluate(scored: Scored[C], name: str, run: Evaluation) -> Metrics:
+        found = scores[name](scored, run, f"{protocol}-{name}" if name else protocol)
+        return {f"{name}/{key}" if name else key: value for key, value in found.items()}
+
+    def no_step(*_: object) -> NoReturn:
+        raise UsageError(f"{protocol} has no training step to plan or time. `jssl bench embed` times an encoder.")
+
+    def build(config: C, compute: Compute, n_devices: int) -> Task:
+        own = scored.resolved(config, compute)
+        return Task(
+            objective=Objective(
+                init=lambda key: ({}, {frozen.AUX: own.encoder.init(key)}), optimizer=no_step, loss=no_step
+            ),
+            feed=cast(Feed, None),
+            phase=no_step,
+            weights=Weights(initial=lambda shapes: own.encoder.initial_weights()),
+            evaluators={name or protocol: functools.partial(evaluate, own, name) for name in scores},
         )
-        require(
-            crop <= resize,
-            f"evaluation.resize_size is {resize}, which is less than the crop of {crop}. Set evaluation.crop_size too.",
-        )
-        return resize, crop
 
-
-class StepFreeTask(ScoringTask[C]):
-    """A protocol without parameters in the state: all of its work is done by evaluators, one for each pair of sets."""
-
-    def __init__(self, config: C, *, inputs: bool = True) -> None:
-        super().__init__(config)
-        sizes = {"train.batch_size": PerDevice(1), "train.group_size": 1, "train.micro_batch_size": 1}
-        self.config = schema.replace(self.config, sizes)  # No step is taken, and these fit any devices.
-        evaluation = config.evaluation
-        self.pairs: dict[str, tuple[Labelled, Labelled]] = {}
-        if evaluation.val_path or (inputs and not evaluation.sets):
-            self.pairs[""] = self.open_pair(evaluation, "evaluation")
-        for name, paths in evaluation.sets.items():
-            self.pairs[name] = self.open_pair(paths, f"evaluation.sets.{name}")
-
-    @abc.abstractmethod
-    def score(self, run: Evaluation, table: str, train: Labelled, val: Labelled) -> Metrics:
-        """Also writes the table of that name."""
-
-    def evaluators(self) -> dict[str, Evaluator]:
-        def evaluate(name: str, run: Evaluation) -> Metrics:
-            table = "-".join(filter(None, [self.protocol, name]))
-            scores = self.score(run, table, *self.pairs[name])
-            return {f"{name}/{key}" if name else key: value for key, value in scores.items()}
-
-        return {name or self.protocol: functools.partial(evaluate, name) for name in self.pairs}
-
-    @property
-    def protocol(self) -> str:
-        return self.Config.task
-
-    def init(self, key: jax.Array) -> tuple[dict[str, Tree], Tree]:
-        return {}, {frozen.AUX: self.frozen.init(key)}
-
-    def phase(self, step: int) -> Hashable:
-        self._no_step()
-
-    def optimizer(self, unit: str, params: Tree) -> NoReturn:
-        self._no_step()
-
-    def loss(self, *arguments: Any, **options: Any) -> NoReturn:
-        self._no_step()
-
-    def _no_step(self) -> NoReturn:
-        raise UsageError(f"{self.protocol} has no training step to plan or time. `jssl bench embed` times an encoder.")
+    sizes = {"train.batch_size": PerDevice(1), "train.group_size": 1, "train.micro_batch_size": 1}  # They fit anywhere.
+    return Inputs(config=schema.replace(scored.config, sizes), build=build, workers=scored.config.data.workers)
 
 
 def require_room(images: Labelled, needed: float, available: float | None, place: str) -> None:
@@ -159,6 +134,25 @@ def require_room(images: Labelled, needed: float, available: float | None, place
         f"The features of {images.key} need {needed / 2**30:.1f} GiB on {place}, which has "
         f"{(available or 0) / 2**30:.1f}. Use more of them, or a sample with --config.evaluation.max_images=N.",
     )
+
+
+def _sizes(config: ScoringConfig, encoder: frozen.Frozen, resizes_to_crop: bool = False) -> tuple[int, int]:
+    resize, crop = config.evaluation.resize_size, config.evaluation.crop_size
+    spec, stride = encoder.spec, encoder.spec.backbone.stride
+    own = crop is None and spec.crop_size < CROP
+    crop = crop or max(min(spec.crop_size, CROP) // stride, 1) * stride
+    if resize is None:
+        resize = crop if resizes_to_crop else max(spec.resize_size, crop) if own else crop * RESIZE // CROP
+    require(
+        crop % stride == 0,
+        f"evaluation.crop_size is {crop}, which the encoder's patch size {stride} does not divide. "
+        f"Use a multiple, such as {max(round(crop / stride), 1) * stride}.",
+    )
+    require(
+        crop <= resize,
+        f"evaluation.resize_size is {resize}, which is less than the crop of {crop}. Set evaluation.crop_size too.",
+    )
+    return resize, crop
 
 
 def _host_memory() -> int:

@@ -34,7 +34,7 @@ def _require_names(key: str, names: Iterable[str], taken: str) -> None:
 
 @settings
 class ScoringEvaluationConfig(EvaluationConfig):
-    crop_size: int | None = None  # None: 224, or the encoder's own if that is smaller.
+    crop_size: int | None = None  # The side of the centre crop. None: 224, or the encoder's own if that is smaller.
     resize_size: int | None = None  # The short side, before the centre crop. None: the protocol's ratio to the crop.
 
     def __post_init__(self) -> None:
@@ -44,8 +44,8 @@ class ScoringEvaluationConfig(EvaluationConfig):
 
 @settings
 class FewShotConfig:
-    k_or_percent: float | None = None  # Images of each class, or below 1 their share. None: all of them.
-    n_tries: int = 1
+    k_or_percent: float | None = None  # Training images of each class, or below 1 their share. None: all of them.
+    n_tries: int = 1  # How many random subsets are scored, for a mean and a deviation.
 
     def __post_init__(self) -> None:
         size = self.k_or_percent
@@ -64,7 +64,7 @@ class FewShotConfig:
 
 @settings
 class ScoringConfig(RunConfig):
-    encoder: str = ""  # Any source of `jssl.load`.
+    encoder: str = ""  # The frozen encoder: any source of `jssl.load`.
     data: DataConfig = section(DataConfig)
     evaluation: ScoringEvaluationConfig = section(ScoringEvaluationConfig)
     few_shot: FewShotConfig = section(FewShotConfig)
@@ -85,8 +85,9 @@ class StepFreeConfig(ScoringConfig):
 
 @settings
 class KnnSettings:
+    # The numbers of neighbours that vote. Each gets a score, and 20 always does.
     ks: tuple[int, ...] = (10, 20, 100, 200)
-    temperature: float = TEMPERATURE
+    temperature: float = TEMPERATURE  # Of the softmax over similarities that weights the votes.
     skip_first_nn: bool = False  # Drops the nearest neighbour, for a set that is scored against itself.
 
     def __post_init__(self) -> None:
@@ -105,10 +106,11 @@ class KnnConfig(StepFreeConfig):
 
 @settings
 class LogregSettings:
-    c_values: tuple[float, ...] = tuple(np.logspace(-6, 5, 45).tolist())  # With one, nothing is held out.
+    # The inverse strengths of the L2 penalty to try. With one, nothing is held out.
+    c_values: tuple[float, ...] = tuple(np.logspace(-6, 5, 45).tolist())
     tune_path: str = ""  # Labelled images on which C is chosen. Empty: a part of each training class.
-    tol: float = 1e-12
-    max_train_iters: int = 1000
+    tol: float = 1e-12  # A fit stops once its gradient, or its progress, is smaller than this.
+    max_train_iters: int = 1000  # The most iterations of L-BFGS in one fit.
 
     def __post_init__(self) -> None:
         _require_grid("logreg.c_values", self.c_values)
@@ -134,12 +136,14 @@ class LogregConfig(StepFreeConfig):
 
 @settings
 class LinearSettings:
-    # For a batch of 256, and scaled in proportion to it.
+    # One classifier is trained at each of these rates. They are for a batch of 256, and scale in proportion to it.
     learning_rates: tuple[float, ...] = (1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 1e-2, 2e-2, 5e-2, 0.1)
+    # How many of the last blocks' CLS tokens a classifier reads. Each number is tried.
     n_last_blocks_list: tuple[int, ...] = (1,)
     crop_scale: tuple[float, float] = (0.08, 1.0)  # The range of a training crop's share of the image's area.
-    horizontal_flips: bool = True
-    test_paths: dict[str, str] = dataclasses.field(default_factory=dict)  # Scored by the best classifier, by name.
+    horizontal_flips: bool = True  # Mirrors half of the training crops.
+    # More labelled sets by name, which the best classifier scores.
+    test_paths: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _require_grid("linear.learning_rates", self.learning_rates)
@@ -151,8 +155,9 @@ class LinearSettings:
 
 @settings
 class LinearConfig(ScoringConfig):
+    """The batch is the reference's 128 images on each of 8 GPUs, with which the steps are ten passes over ImageNet."""
+
     task: str = "linear"
-    # The reference's 128 images on each of 8 GPUs, with which its steps are ten passes over ImageNet.
     train: TrainConfig = section(
         TrainConfig, steps=12_500, batch_size=1024, group_size=AtMost(32), micro_batch_size=AtMost(128)
     )

@@ -1,5 +1,6 @@
 """The k-NN protocol: cosine neighbours of the CLS token vote, for several k."""
 
+import functools
 import logging
 
 import numpy as np
@@ -7,37 +8,39 @@ import numpy as np
 from jssl.errors import require
 from jssl.evals import knn
 from jssl.evals.sets import Labelled
-from jssl.task import Evaluation, Metrics
+from jssl.task import Evaluation, Inputs, Metrics, TaskKind
 from jssl.tasks.scoring import results
-from jssl.tasks.scoring.base import StepFreeTask
+from jssl.tasks.scoring.base import Scored, without_steps
 from jssl.tasks.scoring.config import KnnConfig
 
 logger = logging.getLogger(__name__)
 
 
-class KnnTask(StepFreeTask[KnnConfig]):
-    Config = KnnConfig
+def open_inputs(config: KnnConfig, complete: bool) -> Inputs[KnnConfig]:
+    return without_steps(Scored.open(config), complete, lambda train, val: functools.partial(score, train, val))
 
-    def score(self, run: Evaluation, table: str, train: Labelled, val: Labelled) -> Metrics:
-        settings, tries = self.config.knn, self.tries(train)
-        bank, queries = self.encode(run, train.only(np.unique(np.concatenate(tries)))), self.encode(run, val)
-        for encoded in bank, queries:
-            knn.normalize(encoded.x_ND)
-        ks, skipped = sorted({knn.NEIGHBOURS, *settings.ks}), int(settings.skip_first_nn)
-        scores, rows = [], []
-        for number, indices in enumerate(tries, 1):
-            own = bank.only(indices)
-            require(own.total > skipped, f"{train.key} leaves no image to vote. Name a larger set.")
-            logger.info("Searching %s images for the neighbours of %s.", f"{own.total:,}", f"{queries.total:,}")
-            scores.append(knn.score(run, own, queries, ks, settings.temperature, skipped))
-            for k, score in zip(ks, scores[-1], strict=True):
-                rows.append(
-                    {"try": number, "k": k, "neighbours": min(k, own.total - skipped), **results.by_name(score)}
-                )
-        results.write_table(run, table, rows)
-        percentages = dict(zip(ks, np.stack(scores, 1), strict=True))
-        metrics = results.over_tries(percentages[knn.NEIGHBOURS], "knn_{}")
-        for k in settings.ks:
-            metrics |= results.over_tries(percentages[k], f"knn_k{k}_{{}}")
-        unreadable = bank.unreadable + queries.unreadable
-        return metrics | {"knn_val_images": queries.total} | ({"knn_unreadable": unreadable} if unreadable else {})
+
+def score(train: Labelled, val: Labelled, scored: Scored[KnnConfig], run: Evaluation, table: str) -> Metrics:
+    settings, tries = scored.config.knn, scored.tries(train)
+    bank, queries = (scored.encode_cls(run, x) for x in (train.only(np.unique(np.concatenate(tries))), val))
+    for encoded in bank, queries:
+        knn.normalize(encoded.x_ND)
+    ks, skipped = sorted({knn.NEIGHBOURS, *settings.ks}), int(settings.skip_first_nn)
+    scores, rows = [], []
+    for number, indices in enumerate(tries, 1):
+        own = bank.only(indices)
+        require(own.total > skipped, f"{train.key} leaves no image to vote. Name a larger set.")
+        logger.info("Searching %s images for the neighbours of %s.", f"{own.total:,}", f"{queries.total:,}")
+        scores.append(knn.score(run, own, queries, ks, settings.temperature, skipped))
+        for k, found in zip(ks, scores[-1], strict=True):
+            rows.append({"try": number, "k": k, "neighbours": min(k, own.total - skipped), **results.by_name(found)})
+    results.write_table(run, table, rows)
+    percentages = dict(zip(ks, np.stack(scores, 1), strict=True))
+    metrics = results.over_tries(percentages[knn.NEIGHBOURS], "knn_{}")
+    for k in settings.ks:
+        metrics |= results.over_tries(percentages[k], f"knn_k{k}_{{}}")
+    unreadable = bank.unreadable + queries.unreadable
+    return metrics | {"knn_val_images": queries.total} | ({"knn_unreadable": unreadable} if unreadable else {})
+
+
+KNN = TaskKind(Config=KnnConfig, open=open_inputs)

@@ -5,6 +5,7 @@
 
 import functools
 import logging
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,151 +14,196 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jssl import data
+from jssl import data, optim, schedules
 from jssl.compute import Compute
 from jssl.errors import require
 from jssl.evals import accuracy, frozen
 from jssl.evals.features import Encoded, Predictor
 from jssl.evals.sets import Labelled
-from jssl.task import Clock, Evaluation, Evaluator, Group, Metrics
+from jssl.task import (
+    Clock,
+    Evaluation,
+    Evaluator,
+    Group,
+    Hooks,
+    Inputs,
+    Losses,
+    Metrics,
+    Objective,
+    Params,
+    Task,
+    TaskKind,
+    Weights,
+)
 from jssl.tasks.scoring import results
-from jssl.tasks.scoring.base import ScoringTask
+from jssl.tasks.scoring.base import Scored
 from jssl.tasks.scoring.config import LinearConfig
 from jssl.tasks.scoring.feed import CropFeed
-from jssl.tasks.scoring.sgd import RATES_BATCH, SweepSgd
 from jssl.trees import Tree
 
 logger = logging.getLogger(__name__)
 
 UNIT, VAL = "probe", "val"
-INITIAL_STD = 0.01
+INITIAL_STD, MOMENTUM = 0.01, 0.9
+RATES_BATCH = 256  # The batch size for which the rates are given.
 _ASSUMED_CLASSES = 1000  # For a plan that is made without data.
 
 
-class LinearTask(ScoringTask[LinearConfig]):
-    Config = LinearConfig
-    fixed_keys = "encoder", "linear", "few_shot", "evaluation.crop_size", "evaluation.max_images"
-    free_keys = ("linear.test_paths",)
-    constants = (frozen.PATH,)
+def open_inputs(config: LinearConfig, complete: bool) -> Inputs[LinearConfig]:
+    scored, deepest = Scored.open(config), max(config.linear.n_last_blocks_list)
+    require(
+        deepest <= scored.encoder.n_layers,
+        f"linear.n_last_blocks_list holds {deepest}, but can go up to {scored.encoder.n_layers} for this encoder. "
+        "Use a smaller number.",
+    )
+    train, sets, tries = None, dict[str, Labelled](), [np.arange(0)] * config.few_shot.n_tries
+    if complete or config.evaluation.val_path:
+        train, sets[VAL] = scored.open_pair(config.evaluation, "evaluation")
+        for name, path in config.linear.test_paths.items():
+            sets[name] = scored.open_set(path, f"linear.test_paths.{name}", train)
+        tries = scored.tries(train)
 
-    def __init__(self, config: LinearConfig, *, inputs: bool = True) -> None:
-        super().__init__(config)
-        self.depths = config.linear.n_last_blocks_list
-        require(
-            max(self.depths) <= self.frozen.n_layers,
-            f"linear.n_last_blocks_list holds {max(self.depths)}, but can go up to {self.frozen.n_layers} for this "
-            "encoder. Use a smaller number.",
+    def build(config: LinearConfig, compute: Compute, n_devices: int) -> Task:
+        own, unreadable = scored.resolved(config, compute), data.UnreadableLog(config.data)
+        dataset, n_classes = (train.dataset, len(train.classes)) if train else (None, _ASSUMED_CLASSES)
+        feed = CropFeed(dataset, tries, own.encoder.pixels, own.sizes[1], config.linear, config.train)
+        return Task(
+            objective=_objective(config, own.encoder, n_classes),
+            feed=feed,
+            phase=feed.variant,
+            weights=Weights(
+                initial=lambda shapes: own.encoder.initial_weights(),
+                constants=(frozen.PATH,),
+                moved={f"opt_state.{UNIT}.sgd.trace": f"opt_state.{UNIT}.sgd.mu"},
+            ),
+            evaluators={"linear": _evaluator(own, sets)} if sets else {},
+            hooks=Hooks(
+                check_group=lambda group: unreadable.add(group, group["labels"].size),
+                on_finish=functools.partial(_conclude, config),
+            ),
         )
-        self.dataset, self.n_classes = None, _ASSUMED_CLASSES
-        self.subsets = [np.arange(0)] * config.few_shot.n_tries
-        self.scored: dict[str, Labelled] = {}
-        if inputs or config.evaluation.val_path:
-            train, self.scored[VAL] = self.open_pair(config.evaluation, "evaluation")
-            for name, path in config.linear.test_paths.items():
-                self.scored[name] = self.open_set(path, f"linear.test_paths.{name}", train)
-            self.dataset, self.n_classes = train.dataset, len(train.classes)
-            self.subsets = self.tries(train)
-            self.n_images, self.data_fingerprint = len(self.subsets[0]), train.dataset.fingerprint
-        self._unreadable = data.UnreadableLog(config.data)
-        self._encoded: dict[str, Encoded] = {}  # The encoder never changes, so each set is encoded once.
 
-    def setup(self, config: LinearConfig, compute: Compute, n_devices: int) -> None:
-        super().setup(config, compute, n_devices)
-        self.predictor = Predictor(self.features, frozen.params_of, compute.dtype)
-        self.feed = CropFeed(self.dataset, self.subsets, self.frozen.pixels, self.crop, config.linear, config.train)
+    return Inputs(
+        config=scored.config,
+        build=build,
+        n_images=len(tries[0]) if train else None,
+        fingerprint=train.dataset.fingerprint if train else None,
+        workers=config.data.workers,
+    )
 
-    @property
-    def width(self) -> int:
-        return self._width(max(self.depths))
 
-    def features(self, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
-        """The last blocks' CLS tokens, then the last one's mean patch token. Fewer blocks are the last columns."""
-        count = self.frozen.n_layers
-        layers = self.frozen.layers(params, raw_BHWC, range(count - max(self.depths), count))
-        mean_patch = layers[-1].patches.astype(jnp.float32).mean(1)
-        return jnp.concatenate([*(layer.cls.astype(jnp.float32) for layer in layers), mean_patch], 1)
+def _features(encoder: frozen.Frozen, depth: int, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
+    """The last blocks' CLS tokens, then the last one's mean patch token. Fewer blocks are the last columns."""
+    layers = encoder.layers(params, raw_BHWC, range(encoder.n_layers - depth, encoder.n_layers))
+    mean_patch = layers[-1].patches.astype(jnp.float32).mean(1)
+    return jnp.concatenate([*(layer.cls.astype(jnp.float32) for layer in layers), mean_patch], 1)
 
-    def init(self, key: jax.Array) -> tuple[dict[str, Tree], Tree]:
-        leading = len(self.subsets), len(self.config.linear.learning_rates)
 
+def _width(encoder: frozen.Frozen, depth: int) -> int:
+    backbone = encoder.spec.backbone
+    return backbone.width + (sum(backbone.stage_widths[-depth:]) if backbone.is_convnext else depth * backbone.width)
+
+
+def _objective(config: LinearConfig, encoder: frozen.Frozen, n_classes: int) -> Objective:
+    depths, leading_TL = config.linear.n_last_blocks_list, (config.few_shot.n_tries, len(config.linear.learning_rates))
+
+    def init(key: jax.Array) -> tuple[Params, Tree]:
         def classifiers(depth: int) -> Tree:
             # Not `kernel`, which would be gathered and multiplied in half precision.
-            weight = jax.random.normal(jax.random.fold_in(key, depth), (*leading, self._width(depth), self.n_classes))
-            return {"weight": INITIAL_STD * weight, "bias": jnp.zeros((*leading, self.n_classes))}
+            weight = jax.random.normal(jax.random.fold_in(key, depth), (*leading_TL, _width(encoder, depth), n_classes))
+            return {"weight": INITIAL_STD * weight, "bias": jnp.zeros((*leading_TL, n_classes))}
 
-        return {UNIT: {f"last_{depth}": classifiers(depth) for depth in self.depths}}, {
-            frozen.AUX: self.frozen.init(key)
-        }
+        return {UNIT: {f"last_{depth}": classifiers(depth) for depth in depths}}, {frozen.AUX: encoder.init(key)}
 
-    def optimizer(self, unit: str, params: Tree) -> SweepSgd:
-        train = self.config.train
-        return SweepSgd(params, self.config.linear.learning_rates, train.batch_size, train.steps)
-
-    def loss(
-        self, params: dict[str, Tree], aux: Tree, batch_G: Group, targets: Any, keys_G: jax.Array, clock: Clock
-    ) -> tuple[dict[str, jax.Array], Metrics]:
+    def loss(params: Params, aux: Tree, batch_G: Group, targets: Any, keys_G: jax.Array, clock: Clock) -> Losses:
         images_TB, labels_TB = (jnp.concatenate(batch_G[name], 1) for name in ("images", "labels"))
-        x_TBF = jax.lax.map(functools.partial(self.features, aux[frozen.AUX]), images_TB)
+        x_TBF = jax.lax.map(functools.partial(_features, encoder, max(depths), aux[frozen.AUX]), images_TB)
         total = jnp.float32(0)
         for layer in params[UNIT].values():
             weight_TLFC, bias_TLC = layer["weight"], layer["bias"]
             logits = jnp.einsum("tbf,tlfc->tlbc", x_TBF[..., -weight_TLFC.shape[2] :], weight_TLFC)
-            labels = jnp.broadcast_to(labels_TB[:, None], logits.shape[:3])
-            total += (
-                optax.softmax_cross_entropy_with_integer_labels(logits + bias_TLC[:, :, None], labels).mean(2).sum()
-            )
-        return {UNIT: total}, {}
+            logits, labels = logits + bias_TLC[:, :, None], jnp.broadcast_to(labels_TB[:, None], logits.shape[:3])
+            total += optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(2).sum()
+        return Losses({UNIT: total}, {})
 
-    def check_group(self, group: Group) -> None:
-        self._unreadable.add(group, group["labels"].size)
+    return Objective(init=init, optimizer=lambda unit, params: _sgd(config, params), loss=loss)
 
-    def evaluators(self) -> dict[str, Evaluator]:
-        return {"linear": self._evaluate} if self.scored else {}
 
-    def on_finish(self, workdir: Path, evaluations: list[Metrics]) -> None:
-        if evaluations and evaluations[-1]["step"] == self.config.train.end:
-            logger.info("The best classifier's top-1 accuracy is %.2f%%.", evaluations[-1]["top1"])
-        else:
-            logger.info("The classifiers have not been scored. Run the same command with --config.mode=eval.")
+def _sgd(config: LinearConfig, params: Tree) -> optim.Optimizer:
+    """With momentum, a cosine and no decay. Each parameter's second axis runs over the rates. The largest is logged."""
+    rates_L = np.array(config.linear.learning_rates, np.float32)
+    peak = max(config.linear.learning_rates) * (config.train.batch_size / RATES_BATCH)
+    cosine = schedules.v1(0.0, peak, 0.0, 0, config.train.steps)
 
-    def _width(self, depth: int) -> int:
-        backbone = self.frozen.spec.backbone
-        return backbone.width + (
-            sum(backbone.stage_widths[-depth:]) if backbone.is_convnext else depth * backbone.width
-        )
+    def descend(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[optim.Flat, Any]:
+        lr_L = cosine(extra["step"]) * (rates_L / rates_L.max())
+        return {path: -lr_L.reshape(-1, *[1] * (x.ndim - 2)) * x for path, x in updates.items()}, state
 
-    def _accuracy(self, run: Evaluation, name: str) -> np.ndarray:
-        """[T, classifiers, len(TOP)] percentages."""
-        if name not in self._encoded:
-            self._encoded[name] = self.encode(run, self.scored[name])
-        encoded = self._encoded[name]
-        rows = accuracy.shard_rows(run.mesh, encoded.x_ND, encoded.labels_N)
-        layers = (run.state.params[UNIT][f"last_{depth}"] for depth in self.depths)
-        found = (accuracy.linear_accuracy(run.mesh, rows, layer["weight"], layer["bias"]) for layer in layers)
-        return np.concatenate(list(found), 1)
+    tx = optax.named_chain(
+        ("sgd", optax.trace(MOMENTUM)),
+        ("rates", optax.GradientTransformationExtraArgs(optax.init_empty_state, descend)),
+    )
+    layers = optim.uniform_layers(params, peak, decays=False)
+    return optim.Optimizer(tx, lambda step: {"lr": cosine(step), "wd": jnp.float32(0)}, layers)
 
-    def _evaluate(self, run: Evaluation) -> Metrics:
-        config, step = self.config, int(run.state.step)
-        is_training = config.mode == "train"
-        require(
-            is_training or step > config.train.start,
-            f"mode is eval, but {run.folder} holds no trained classifiers. Train them first, with mode=train.",
-        )
-        scale = config.train.batch_size / RATES_BATCH
-        grid = [(depth, rate) for depth in self.depths for rate in config.linear.learning_rates]
-        names = [VAL] if is_training and step < config.train.end else list(self.scored)
-        scores = {name: self._accuracy(run, name) for name in names}
-        best_T, rows, metrics = scores[VAL][..., 0].argmax(1), [], Metrics()
-        for name, found in scores.items():
-            metrics |= results.over_tries(found[np.arange(len(found)), best_T], "{}" if name == VAL else name + "/{}")
-            for number, index in np.ndindex(found.shape[:2]):
-                (depth, rate), is_best = grid[index], bool(index == best_T[number])
-                if name == VAL or is_best:
-                    row = {"try": number + 1, "set": name, "last_blocks": depth, "lr": rate, "scaled_lr": rate * scale}
-                    rows.append(row | results.by_name(found[number, index]) | {"best": is_best})
-        if step > config.train.start:
-            results.write_table(run, "linear" if is_training else "linear-eval", rows)
-        if len(best_T) == 1:
-            metrics["best_last_blocks"], metrics["best_lr"] = grid[best_T[0]]
-        unreadable = sum(self._encoded[name].unreadable for name in names)
-        return metrics | {"val_images": self._encoded[VAL].total} | ({"unreadable": unreadable} if unreadable else {})
+
+def _evaluator(scored: Scored[LinearConfig], sets: Mapping[str, Labelled]) -> Evaluator:
+    encoder, deepest = scored.encoder, max(scored.config.linear.n_last_blocks_list)
+    predictor = Predictor(functools.partial(_features, encoder, deepest), frozen.params_of, encoder.compute.dtype)
+    kept: dict[str, Encoded] = {}  # The encoder never changes, so each set is encoded once.
+
+    def encoded(run: Evaluation, name: str) -> Encoded:
+        if name not in kept:
+            kept[name] = scored.encode(predictor, _width(encoder, deepest), run, sets[name])
+        return kept[name]
+
+    return functools.partial(_evaluate, scored.config, encoded)
+
+
+def _evaluate(config: LinearConfig, encoded: Callable[[Evaluation, str], Encoded], run: Evaluation) -> Metrics:
+    step, is_training, depths = int(run.state.step), config.mode == "train", config.linear.n_last_blocks_list
+    require(
+        is_training or step > config.train.start,
+        f"mode is eval, but {run.folder} holds no trained classifiers. Train them first, with mode=train.",
+    )
+
+    def percentages(features: Encoded) -> np.ndarray:
+        """[T, classifiers, len(TOP)]."""
+        rows = accuracy.shard_rows(run.mesh, features.x_ND, features.labels_N)
+        layers = (run.state.params[UNIT][f"last_{depth}"] for depth in depths)
+        return np.concatenate([accuracy.linear_accuracy(run.mesh, rows, x["weight"], x["bias"]) for x in layers], 1)
+
+    scale = config.train.batch_size / RATES_BATCH
+    grid = [(depth, rate) for depth in depths for rate in config.linear.learning_rates]
+    names = [VAL] if is_training and step < config.train.end else [VAL, *config.linear.test_paths]
+    sets = {name: encoded(run, name) for name in names}
+    scores = {name: percentages(features) for name, features in sets.items()}
+    best_T, rows, metrics = scores[VAL][..., 0].argmax(1), [], Metrics()
+    for name, found in scores.items():
+        metrics |= results.over_tries(found[np.arange(len(found)), best_T], "{}" if name == VAL else name + "/{}")
+        for number, index in np.ndindex(found.shape[:2]):
+            (depth, rate), is_best = grid[index], bool(index == best_T[number])
+            if name == VAL or is_best:
+                row = {"try": number + 1, "set": name, "last_blocks": depth, "lr": rate, "scaled_lr": rate * scale}
+                rows.append(row | results.by_name(found[number, index]) | {"best": is_best})
+    if step > config.train.start:
+        results.write_table(run, "linear" if is_training else "linear-eval", rows)
+    if len(best_T) == 1:
+        metrics["best_last_blocks"], metrics["best_lr"] = grid[best_T[0]]
+    unreadable = sum(features.unreadable for features in sets.values())
+    return metrics | {"val_images": sets[VAL].total} | ({"unreadable": unreadable} if unreadable else {})
+
+
+def _conclude(config: LinearConfig, workdir: Path, evaluations: list[Metrics]) -> None:
+    if evaluations and evaluations[-1]["step"] == config.train.end:
+        logger.info("The best classifier's top-1 accuracy is %.2f%%.", evaluations[-1]["top1"])
+    else:
+        logger.info("The classifiers have not been scored. Run the same command with --config.mode=eval.")
+
+
+LINEAR = TaskKind(
+    Config=LinearConfig,
+    open=open_inputs,
+    fixed_keys=("encoder", "linear", "few_shot", "evaluation.crop_size", "evaluation.max_images"),
+    free_keys=("linear.test_paths",),
+)

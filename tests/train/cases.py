@@ -1,0 +1,55 @@
+"""A tiny run of each task. Paths are relative to the repository, as they are in the stored runs of tests/fixtures."""
+
+from typing import NamedTuple
+
+
+class Case(NamedTuple):
+    config: str
+    settings: dict
+    evaluated: dict  # Turns evaluation on.
+    terms: tuple[str, ...]
+    norm: str
+    score: str
+    score_rtol: float = 0  # Across layouts. A sample whose pixel is rounded the other way moves a distance a little.
+
+
+STRIPES = "tests/fixtures/stripes/images.npy"
+EVERY_4 = {"evaluation.period": 4}
+FROZEN = {
+    "encoder": "tests/fixtures/export_v1",
+    "evaluation.train_path": STRIPES,
+    "evaluation.val_path": STRIPES,
+    "evaluation.max_images": 101,
+    "evaluation.batch_size": 8,
+    "data.workers": 0,
+}
+STEPS = {"train.steps": 8, "train.batch_size": 16, "train.group_size": 2, "train.log_every": 1}
+STEPS |= {"checkpointing.period": 4, "evaluation.period": 0}
+SMALL = {"evaluation.crop_size": 8, "evaluation.resize_size": 8}
+HEADS = [{"lr": 3e-2, "weight_decay": 0.1, "final_weight_decay": 0.4}, {"lr": 1e-2, "start_lr": 1e-3, "warmup": 0.5}]
+SWEEP = {"probe.heads": HEADS, "probe.depth": 1, "probe.num_heads": 2, "clips.resolution": 8}
+DISCRETE = {"flow.discrete": True, "sampling.method": "discrete", "sampling.steps": 2, "sampling.guidance": 0}
+LOSS = ("total_loss",)
+
+CASES = {
+    "dino": Case(
+        "tests/tiny.py",
+        {},
+        EVERY_4 | {"evaluation.val_path": "sample:fashion-mnist/test"},
+        ("total_loss", "ibot_loss", "koleo_loss"),
+        "backbone_grad_norm",
+        "knn_top1",
+    ),
+    "flow": Case("tests/tiny_flow.py", {"data.path": STRIPES}, EVERY_4, LOSS, "unet_grad_norm", "fd_pixels", 1e-3),
+    "discrete flow": Case("tests/tiny_flow.py", DISCRETE, EVERY_4, LOSS, "unet_grad_norm", "fd_pixels", 1e-3),
+    "probe": Case("probe_image", FROZEN | STEPS | SWEEP, EVERY_4, (*LOSS, "train_top1"), "heads_grad_norm", "top1"),
+    "linear": Case(
+        "linear",
+        FROZEN | STEPS | SMALL | {"linear.learning_rates": (0.1, 1.0)},
+        EVERY_4,
+        LOSS,
+        "last_1_grad_norm",
+        "top1",
+    ),
+}
+WITHOUT_STEPS = {"knn": FROZEN | SMALL, "logreg": FROZEN | SMALL | {"logreg.c_values": (0.1, 10.0)}}
