@@ -1,13 +1,17 @@
 """Files that appear whole or not at all, and where caches live."""
 
+import codecs
 import contextlib
+import io
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
+
+codecs.register_error("jssl.cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "surrogateescape"), e.end))  # type: ignore[attr-defined]
 
 
 def cache_dir() -> Path:
@@ -35,6 +39,12 @@ def atomic(path: Path) -> Iterator[Path]:
         else:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def open_text(path: Path) -> TextIO:
+    """A user's text file, in UTF-8 or UTF-16. A byte that is not UTF-8 is Windows-1252, whatever the others are."""
+    file = path.open("rb")
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="jssl.cp1252")
 
 
 def write_text(path: Path, text: str) -> None:

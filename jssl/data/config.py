@@ -3,6 +3,7 @@
 from typing import Literal
 
 from jssl.config.schema import settings
+from jssl.data.pixels import Planes
 from jssl.errors import require
 
 
@@ -19,12 +20,30 @@ class DataConfig:
     # The type that every image's pixels are brought to. None: from a sample.
     dtype: Literal["uint8", "uint16", "int16", "float32"] | None = None
     nodata: float | None = None  # Marks missing pixels, as NaN always does. None: from the GeoTIFF tag.
+    # The bands to read, in this order: numbers from 1, or names such as B04. None: all.
+    bands: tuple[int | str, ...] | None = None
+    # What to take from a z-stack: its middle plane, the maximum over its planes, or every plane and time as a band.
+    planes: Planes = "middle"
+    # The values of black and white in images of more than 8 bits, for an encoder of pictures. None: from a sample.
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         require(self.workers is None or self.workers >= 0, f"data.workers is {self.workers}, but must be 0 or more.")
         require(0 <= self.max_unreadable <= 1, f"data.max_unreadable is {self.max_unreadable}; use a share in [0, 1].")
         require(self.max_pixels > 0, f"data.max_pixels is {self.max_pixels}, but must be positive.")
         require(self.channels is None or self.channels > 0, f"data.channels is {self.channels}, but must be positive.")
+        if self.bands is not None:
+            # The command line gives B04,B03,B02 as one text.
+            bands = [part.strip() for band in self.bands for part in str(band).split(",")]
+            object.__setattr__(self, "bands", tuple(int(band) if band.isdecimal() else band for band in bands))
+            require(
+                self.bands and all(band if isinstance(band, str) else band > 0 for band in self.bands),
+                f"data.bands is {self.bands}, but must list bands by name, or by number counting from 1.",
+            )
+        require(
+            self.value_range is None or self.value_range[0] < self.value_range[1],
+            f"data.value_range is {self.value_range}, but must be the value of black, then a higher one for white.",
+        )
         if self.weights is not None:
             sources = 1 if isinstance(self.path, str) else len(self.path)
             require(

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -12,14 +13,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jssl.data import ranges
 from jssl.data.config import DataConfig
-from jssl.data.decode import Decoded, decode
-from jssl.data.pixels import PixelInfo
+from jssl.data.conform import choose_bands, conform, fits, is_deep
+from jssl.data.decode import Decoded, Record, decode
+from jssl.data.pixels import PixelInfo, Planes
 from jssl.data.sample import Sample
 from jssl.data.sources import open_sources
 from jssl.data.sources.base import Source, sorted_classes, without_cached
 from jssl.data.sources.videos import open_video_source
-from jssl.data.survey import conform, survey
+from jssl.data.survey import survey, thinned
 from jssl.data.unreadable import Unreadable
 from jssl.data.user_source import UserSource, names_user_source
 from jssl.errors import UsageError, require
@@ -53,8 +56,8 @@ class Dataset:
         source, index = self._locate(index)
         return source.name(index)
 
-    def record(self, index: int) -> bytes | np.ndarray:
-        """The image as it is stored: a file's bytes, or an array."""
+    def record(self, index: int) -> Record:
+        """The image as it is stored: a file's bytes, or its pixels."""
         source, index = self._locate(index)
         try:
             return source.record(index)
@@ -63,7 +66,7 @@ class Dataset:
 
     def read(self, index: int, enough: int | None = None) -> np.ndarray:
         """`[H, W, C]` pixels in the format of `pixels`, or Unreadable. It may shrink to a short side of `enough`."""
-        return conform(decode(self.record(index), self.max_pixels, enough), self.pixels)
+        return conform(decode(self.record(index), self.max_pixels, enough, self.pixels.planes), self.pixels)
 
     def sample(self, index: int, enough: int | None = None) -> Sample[np.ndarray]:
         """What `read` gives, with its name, and its label as a position in `classes` or -1."""
@@ -91,8 +94,9 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Covers every name and label, the weights, and the contents of a sample; not the place of the data."""
+        """Covers every name and label, the weights, the bands and the contents of a sample; not the data's place."""
         digest = hashlib.sha256(repr(self.weights and tuple(self.weights)).encode())
+        digest.update(ascii(self.pixels.bands).encode() if self.pixels.bands else b"")
         for source in self.sources:
             digest.update(source.identity.encode())
         for part in self.ranges:
@@ -100,6 +104,7 @@ class Dataset:
             for index in evenly_spaced(part, _DIGEST_IMAGES):
                 with contextlib.suppress(Unreadable):
                     content = self.record(index)
+                    content = content.pixels if isinstance(content, Decoded) else content
                     digest.update(content := content if isinstance(content, bytes) else content.tobytes())
                     if (budget := budget - len(content)) < 0:
                         break
@@ -121,26 +126,50 @@ def open_dataset(
 ) -> Dataset:
     """Opens `config.path`, or `path` in its place. `key` names the setting in messages.
 
-    With `like`, images are brought to that format and nothing is measured: a set that a trained model is to see
-    needs the model's format, not its own.
+    With `like`, images are brought to that format: a set that a trained model is to see needs the model's format, not
+    its own.
     """
     chosen = config.path if path is None else path
     paths = [os.fspath(chosen)] if isinstance(chosen, str | os.PathLike) else list(chosen)
     option = f"--config.{key}=FOLDER" if "." in key else key
     require(paths and all(paths), f"{key} is not set. Name your images with {option}.")
+    if like is not None and config.bands is None:
+        config = dataclasses.replace(config, bands=like.bands)  # A source of one file a band then opens only those.
     parts = [_open_path(text, config, key) for text in paths]
     dataset = Dataset(parts, config.weights if path is None else None, config.max_pixels)
+    titles = [f"{key}: {text}" for text in paths]
     if like is not None:
-        dataset.pixels = like
-        for text, part in zip(paths, dataset.ranges, strict=True):
-            next(_readable(dataset, part, f"{key}: {text}", like))
+        dataset.pixels = format_like(like, dataset, config, key)
+        for title, part in zip(titles, dataset.ranges, strict=True):
+            for note in next(_readable(dataset, part, title, dataset.pixels.planes, dataset.pixels)).notes:
+                log.info("%s: the first image: %s", key, note)
         return dataset
-    samples = (_readable(dataset, part, f"{key}: {text}") for text, part in zip(paths, dataset.ranges, strict=True))
+    samples = (_readable(dataset, x, title, config.planes) for title, x in zip(titles, dataset.ranges, strict=True))
     found = survey(itertools.chain.from_iterable(samples), config)
     dataset.pixels = found.pixels
     for note in (*found.notes, _describe(found.pixels)):
         log.info("%s: %s", key, note)
     return dataset
+
+
+def format_like(like: PixelInfo, dataset: Dataset, config: DataConfig, key: str) -> PixelInfo:
+    """A model's format, with the config's choices. For a model of pictures, the range of deeper images is measured
+    unless either of them gives it. To read a second set by the same rule, open it like the first."""
+    planes = like.planes if config.planes == DataConfig.planes else config.planes
+    like = dataclasses.replace(
+        like, bands=config.bands or like.bands, planes=planes, value_range=config.value_range or like.value_range
+    )
+    if like.value_range or not like.is_picture:
+        return like
+    sample: list[Decoded] = []
+    for part in dataset.ranges:
+        for count, image in enumerate(_decoded(dataset, part, planes, []), 1):
+            with contextlib.suppress(Unreadable):
+                if is_deep(image.pixels) and fits(image := choose_bands(thinned(image), like.bands), like.channels):
+                    sample.append(image)
+            if count == _SURVEY_AT_LEAST and not sample:
+                break
+    return ranges.for_pictures(like, sample, key)
 
 
 def open_videos(config: DataConfig, path: str | Sequence[str], key: str) -> Dataset:
@@ -174,21 +203,35 @@ def evenly_spaced(part: range, count: int) -> list[int]:
     return [part[i * len(part) // count] for i in sorted(range(count), key=lambda i: f"{i:032b}"[::-1])]
 
 
-def _readable(dataset: Dataset, part: range, what: str, like: PixelInfo | None = None) -> Iterator[Decoded]:
-    count, size, failure = 0, 0, ""
+def _decoded(
+    dataset: Dataset, part: range, planes: Planes, failures: list[str], like: PixelInfo | None = None
+) -> Iterator[Decoded]:
+    """Start-up's sample, without the images that cannot be decoded or brought to `like`."""
+    count = size = 0
     for index in evenly_spaced(part, _SURVEY_IMAGES):
         try:
-            image = decode(dataset.record(index), dataset.max_pixels, enough=64)
+            image = decode(dataset.record(index), dataset.max_pixels, 64, planes)
             if like is not None:
                 conform(image, like)
         except Unreadable as error:
-            failure = failure or f"{dataset.name(index)}: {error}"
+            failures.append(f"{dataset.name(index)}: {error}")
             continue
         yield image
         count, size = count + 1, size + image.pixels.nbytes
         if size > _SURVEY_BYTES and count >= _SURVEY_AT_LEAST:
             return
-    require(count, f"{what} has no usable image among those tried. The first was {failure}. Repair or replace them.")
+
+
+def _readable(
+    dataset: Dataset, part: range, what: str, planes: Planes, like: PixelInfo | None = None
+) -> Iterator[Decoded]:
+    failures: list[str] = []
+    images = _decoded(dataset, part, planes, failures, like)
+    if (first := next(images, None)) is None:
+        raise UsageError(
+            f"{what} has no usable image among those tried. The first was {failures[0]}. Repair or replace them."
+        )
+    return itertools.chain([first], images)
 
 
 def _describe(pixels: PixelInfo) -> str:

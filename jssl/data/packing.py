@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import functools
+import html
 import io
 import itertools
 import json
@@ -18,11 +19,11 @@ from tqdm import tqdm
 
 from jssl import files
 from jssl.data.config import DataConfig
+from jssl.data.conform import choose_bands, count_bands, storage_dtype
 from jssl.data.dataset import Dataset
-from jssl.data.decode import GDAL_NODATA, Decoded, decode, inflate, sniff
+from jssl.data.decode import GDAL_METADATA, GDAL_NODATA, Decoded, Record, decode, inflate, sniff
 from jssl.data.evaluation import resize_short_side
 from jssl.data.sources import records
-from jssl.data.survey import storage_dtype
 from jssl.data.unreadable import Unreadable, UnreadableLog
 from jssl.data.workers import stream
 from jssl.errors import UsageError, require
@@ -37,6 +38,7 @@ def pack(
     """Writes the missing shards. Returns how many images the folder holds, and how many were left out."""
     shards = [range(len(dataset))[start : start + shard_size] for start in range(0, len(dataset), shard_size)]
     recipe = {"data": dataset.fingerprint, "shard_size": shard_size, "short_side": short_side, "nodata": config.nodata}
+    recipe |= {"planes": config.planes} if config.planes != DataConfig.planes else {}
     manifest = {"version": records.PACK_VERSION, "shards": len(shards), "complete": False, "made_from": recipe}
     paths = [records.shard_path(folder, number) for number in range(len(shards))]
     try:
@@ -89,7 +91,7 @@ def _claimed(folder: Path, manifest: dict[str, Any]) -> Iterator[None]:
 def _write_shards(todo: dict[Path, list[range]], dataset: Dataset, config: DataConfig, short_side: int | None) -> None:
     chunks = list(itertools.chain.from_iterable(todo.values()))
     bounds = np.array([(chunk.start, chunk.stop) for chunk in chunks])
-    make = functools.partial(_prepare, dataset, bounds, short_side, config.nodata)
+    make = functools.partial(_prepare, dataset, bounds, short_side, config)
     ends = [dataset.name(part[i]) for part in dataset.ranges for i in (0, -1)]
     root = "".join(os.path.commonprefix(ends).rpartition("/")[:2])  # noqa: RUF071
     unreadable = UnreadableLog(config)
@@ -142,46 +144,60 @@ def _as_os_error() -> Iterator[None]:
 
 
 def _prepare(
-    dataset: Dataset, bounds: np.ndarray, short_side: int | None, nodata: float | None, chunk: int
+    dataset: Dataset, bounds: np.ndarray, short_side: int | None, config: DataConfig, chunk: int
 ) -> dict[str, Any]:
     contents, unreadable = {}, []
     for index in range(*bounds[chunk]):
         try:
-            content = _as_file(dataset.record(index), dataset.max_pixels, short_side, nodata)
+            content = _as_file(dataset.record(index), short_side, config)
             contents[index] = np.frombuffer(content, np.uint8)  # Arrays reach the parent faster than bytes.
         except Unreadable as error:
             unreadable.append((dataset.name(index), str(error)))
     return {"files": contents, "unreadable": unreadable}
 
 
-def _as_file(record: bytes | np.ndarray, max_pixels: int, short_side: int | None, nodata: float | None) -> bytes:
-    """A file that needs no shrinking is copied as it is, once it has been seen to decode."""
+def _as_file(record: Record, short_side: int | None, config: DataConfig) -> bytes:
+    """A file that is wanted whole is copied as it is, once it has been seen to decode."""
+    is_copy = isinstance(record, bytes) and not config.bands and config.planes == DataConfig.planes
     # Twice the size, so that the antialiased resize and not the JPEG decoder does the last of the shrinking.
-    image = decode(record, max_pixels, enough=short_side and 2 * short_side)
+    image = choose_bands(decode(record, config.max_pixels, short_side and 2 * short_side, config.planes), config.bands)
     if short_side is None or min(image.pixels.shape[:2]) <= short_side:
-        return record if isinstance(record, bytes) else _encode(image, lossy=False)
+        return record if is_copy and isinstance(record, bytes) else _encode(image, lossy=False)
     pixels = image.pixels * np.uint8(255) if image.pixels.dtype == bool else image.pixels
     pixels = np.ascontiguousarray(pixels, storage_dtype(pixels.dtype))
-    image.nodata = nodata if image.nodata is None else image.nodata
+    image.nodata = config.nodata if image.nodata is None else image.nodata
     image.pixels = resize_short_side(pixels, short_side, image.nodata)
-    return _encode(image, lossy=isinstance(record, bytes) and sniff(inflate(record)[:16]) == "JPEG")
+    if image.missing is not None:
+        image.missing = resize_short_side(image.missing.astype(np.float32), short_side, None) > 0.5
+    return _encode(image, lossy=isinstance(record, bytes) and sniff(inflate(record)) == "JPEG")
 
 
 def _encode(image: Decoded, lossy: bool) -> bytes:
-    file, pixels = io.BytesIO(), image.pixels
-    bands = pixels.shape[2]
-    pixels = pixels[..., 0] if bands == 1 else pixels
-    if pixels.dtype == np.uint8 and bands - image.alpha in (1, 3) and image.nodata is None:
+    file, bands = io.BytesIO(), count_bands(image)
+    is_masked = image.missing is not None and image.missing.any()
+    is_plain = image.nodata is None and not is_masked and not image.band_names
+    if image.pixels.dtype == np.uint8 and bands in (1, 3) and is_plain:
         options = {"format": "JPEG", "quality": _JPEG_QUALITY} if lossy else {"format": "PNG", "compress_level": 3}
+        pixels = image.pixels[..., 0] if image.pixels.shape[2] == 1 else image.pixels
         Image.fromarray(pixels).save(file, **options)  # type: ignore[arg-type]
-    else:
-        tifffile.imwrite(
-            file,
-            pixels,
+        return file.getvalue()
+    tags = [] if image.nodata is None else [(GDAL_NODATA, "s", 0, repr(image.nodata), True)]
+    if image.band_names:
+        items = (
+            f'<Item name="DESCRIPTION" sample="{i}" role="description">{html.escape(name)}</Item>'
+            for i, name in enumerate(image.band_names)
+        )
+        text = f"<GDALMetadata>{''.join(items)}</GDALMetadata>".encode("ascii", "xmlcharrefreplace").decode()
+        tags.append((GDAL_METADATA, "s", 0, text, True))
+    with tifffile.TiffWriter(file) as writer:
+        writer.write(
+            image.pixels[..., :bands] if bands > 1 else image.pixels[..., 0],
             photometric="minisblack",
             planarconfig="contig" if bands > 1 else None,
             compression="zlib",
             metadata=None,
-            extratags=[] if image.nodata is None else [(GDAL_NODATA, "s", 0, repr(image.nodata), True)],
+            extratags=tags,
         )
+        if is_masked and image.missing is not None:
+            writer.write(~image.missing[..., 0], photometric="mask", subfiletype=4, metadata=None)
     return file.getvalue()

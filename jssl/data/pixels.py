@@ -1,5 +1,8 @@
 """What raw pixel values mean, and how they become network inputs."""
 
+import warnings
+from typing import Literal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,18 +13,24 @@ from jssl.errors import require
 # GIS programs mark missing floats with about -3.4e38, and often declare that value with too few digits to match.
 _HUGE = 1e38
 
+Planes = Literal["middle", "max", "bands"]
+
 
 @settings
 class PixelInfo:
     """Stored with runs and exports. The defaults describe 8-bit RGB with ImageNet's statistics."""
 
-    channels: int = 3
-    dtype: str = "uint8"
-    scale: float = 255.0
+    channels: int = 3  # The number of values in a pixel.
+    dtype: str = "uint8"  # The type of raw pixels.
+    scale: float = 255.0  # Raw pixels are divided by this first.
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # Of the pixels after division by `scale`.
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)  # Their standard deviation.
     nodata: float | None = None  # The raw value that marks missing pixels. NaN and infinity always do.
     rgb: bool = True  # Whether three channels are red, green and blue from 0 to `scale`.
+    bands: tuple[int | str, ...] | None = None  # The bands of a file that make the channels. None: all.
+    planes: Planes = "middle"  # What is taken from a z-stack.
+    # The values of black and white in files of more than 8 bits, by which they and 8-bit pictures are matched.
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         require(
@@ -33,6 +42,24 @@ class PixelInfo:
     @property
     def has_holes(self) -> bool:
         return self.nodata is not None or np.dtype(self.dtype).kind == "f"
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether black is 0 and white is `scale`. Measurements have a `value_range` of their own."""
+        return self.rgb or self.dtype == "uint8"
+
+    def warn_of_range(self, images: jax.Array | np.ndarray) -> None:
+        """For arrays from a caller, who may have scaled or normalised them already."""
+        if not self.is_picture or images.dtype == self.dtype or isinstance(images, jax.core.Tracer):
+            return
+        low, high = float(images.min()), float(images.max())
+        scaled = jnp.issubdtype(images.dtype, jnp.floating) and (0 < high <= 1.05 or -5 < low < 0 < high < 5)
+        if (scaled and self.scale > 5) or (high > 1.5 * self.scale and high != self.nodata):
+            warnings.warn(
+                f"The images' values run from {low:.3g} to {high:.5g}, but this encoder takes raw pixels from 0 to "
+                f"{self.scale:g} and normalises them itself. Bring them to that range.",
+                stacklevel=4,
+            )
 
     def valid(self, images: jax.Array | np.ndarray) -> jax.Array:
         values = jnp.asarray(images, jnp.float32)

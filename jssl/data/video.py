@@ -49,6 +49,16 @@ def open_video(path: str, max_pixels: int) -> Iterator["Video"]:
         raise Unreadable(error.strerror or str(error)) from error
 
 
+def _as_shown(pixels: np.ndarray, display_matrix: Any) -> np.ndarray:
+    """A player shows the stored point (x, y) at (a x + c y, b x + d y). That may turn the frame, mirror it, or both."""
+    if display_matrix is None:
+        return pixels
+    a, b, _, c, d = np.frombuffer(display_matrix, np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+
+
 class Video:
     def __init__(self, container: Any, max_pixels: int) -> None:
         stream = container.streams.best("video")
@@ -79,7 +89,7 @@ class Video:
         for frame in self._by_count(indices) if self._times is None else self._by_time(self._times, indices):
             size = size or {"width": frame.width, "height": frame.height}  # A stream may change its size.
             pixels = frame.to_ndarray(format="rgb24", **size)
-            yield np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+            yield np.ascontiguousarray(_as_shown(pixels, frame.side_data.get("DISPLAYMATRIX")))
 
     def _by_time(self, times: list[int], indices: Sequence[int]) -> Iterator[Any]:
         """Jumps to the key frame before each wanted frame, unless the decoder is past it already."""

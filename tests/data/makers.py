@@ -4,9 +4,11 @@ import io
 import tarfile
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 from jssl.data import CropsConfig, DataConfig, MaskConfig, MultiCropFeed, open_dataset
+from jssl.data.decode import GDAL_NODATA
 
 
 def picture(seed=0, height=32, width=32):
@@ -19,6 +21,30 @@ def encoded(pixels, format="PNG", **options):
     file = io.BytesIO()
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(file, format, **options)
     return file.getvalue()
+
+
+def tiff(pixels, nodata=None, geo=False, mask=None, **options):
+    """`mask` is true where there is data."""
+    file = io.BytesIO()
+    tags = [] if nodata is None else [(GDAL_NODATA, "s", 0, str(nodata), True)]
+    tags += [(34735, "H", 8, (1, 1, 0, 1, 1024, 0, 1, 1), True)] * geo
+    if mask is None:
+        tifffile.imwrite(file, pixels, extratags=tags, **options)
+    else:
+        with tifffile.TiffWriter(file) as writer:
+            writer.write(pixels, extratags=tags, **{"metadata": None} | options)
+            writer.write(mask, photometric="mask", subfiletype=4, metadata=None)
+    return file.getvalue()
+
+
+def bands(pixels, **options):
+    return tiff(pixels, photometric="minisblack", planarconfig="contig", metadata=None, **options)
+
+
+def folder_of(root, *files):
+    for i, content in enumerate(files):
+        write(root / f"{i:04d}.tif", content)
+    return root
 
 
 def write(path, content):

@@ -6,43 +6,27 @@ import struct
 import zlib
 
 import cv2
+import imagecodecs
 import numpy as np
+import pydicom
 import pytest
-import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from jssl.data import DataConfig, PixelInfo, Unreadable, open_dataset
-from jssl.data.decode import GDAL_NODATA, decode
+from jssl.data.decode import decode
 from jssl.errors import UsageError
-from tests.data.makers import contents, encoded, opened, picture, write
+from tests.data.makers import bands, contents, encoded, folder_of, opened, picture, tiff, write
 
 PHOTO = Image.fromarray(picture(0, 24, 40))
 DEEP = np.resize(np.array([256, 4000, 65535, 257], np.uint16), (6, 9, 3))
-
-
-def tiff(pixels, nodata=None, **options):
-    file = io.BytesIO()
-    tags = [] if nodata is None else [(GDAL_NODATA, "s", 0, str(nodata), True)]
-    tifffile.imwrite(file, pixels, extratags=tags, **options)
-    return file.getvalue()
-
-
-def bands(pixels, **options):
-    return tiff(pixels, photometric="minisblack", planarconfig="contig", metadata=None, **options)
 
 
 def npy(pixels):
     file = io.BytesIO()
     np.save(file, pixels)
     return file.getvalue()
-
-
-def folder_of(root, *files):
-    for i, content in enumerate(files):
-        write(root / f"{i:04d}.tif", content)
-    return root
 
 
 def turned(format, orientation, mode="RGB"):
@@ -52,13 +36,15 @@ def turned(format, orientation, mode="RGB"):
 
 
 ORDINARY = {
-    **{name: encoded(PHOTO, name) for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")},
+    **{name: encoded(PHOTO, name) for name in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000")},
     **{f"JPEG {mode}": encoded(PHOTO.convert(mode), "JPEG") for mode in ("L", "CMYK")},
     **{f"PNG {mode}": encoded(PHOTO.convert(mode)) for mode in ("1", "L", "LA", "P", "RGBA")},
     **{f"TIFF {mode}": encoded(PHOTO.convert(mode), "TIFF") for mode in ("1", "L", "P", "RGBA", "CMYK")},
     **{f"TIFF {x}": encoded(PHOTO, "TIFF", compression=x) for x in ("tiff_lzw", "packbits")},
     **{f"{name} turned {n}": turned(name, n) for name in ("JPEG", "TIFF") for n in range(2, 9)},
-    **{f"{name} turned": turned(name, 6, "L") for name in ("JPEG", "PNG", "WEBP")},
+    **{f"{name} turned": turned(name, 6, "L") for name in ("JPEG", "PNG", "WEBP", "AVIF")},
+    "JPEG 2000 stream": encoded(PHOTO, "JPEG2000", no_jp2=True),
+    "JPEG 2000 with alpha": encoded(PHOTO.convert("RGBA"), "JPEG2000"),
     "progressive": encoded(PHOTO, "JPEG", progressive=True),
     "transparent palette": encoded(PHOTO.convert("P"), transparency=bytes(range(256))),
     "two pages": encoded(PHOTO, "TIFF", save_all=True, append_images=[PHOTO.rotate(180)]),
@@ -84,9 +70,11 @@ def test_ordinary_files_become_upright_rgb(kind, tmp_path):
         (encoded(DEEP[..., 0]), DEEP[..., :1]),
         (tiff(DEEP, byteorder=">"), DEEP),
         (tiff(np.dstack([DEEP, DEEP[..., 0]]), photometric="rgb"), np.dstack([DEEP, DEEP[..., 0]])),
+        (imagecodecs.jpeg2k_encode(DEEP, reversible=True), DEEP),
+        (imagecodecs.jpeg2k_encode(DEEP[..., 0] % 4096, bitspersample=12, reversible=True), DEEP[..., :1] % 4096),
         (npy(DEEP.transpose(2, 0, 1).astype(">u2")), DEEP),
     ],
-    ids=["PNG", "PNG with alpha", "PPM", "PGM", "grey PNG", "TIFF", "TIFF of four bands", "npy"],
+    ids=["PNG", "PNG with alpha", "PPM", "PGM", "grey PNG", "TIFF", "TIFF of four bands", "JP2", "12-bit JP2", "npy"],
 )
 def test_sixteen_bits_are_kept(content, expected, tmp_path):
     dataset = opened(folder_of(tmp_path, content))
@@ -132,7 +120,7 @@ def test_photographs_of_mixed_depth_all_get_the_deeper_one(tmp_path, caplog):
     assert dataset.pixels == PixelInfo(dtype="uint16", scale=65535) and "uint8 to uint16" in caplog.text
     assert (dataset.read(0) == picture(0, 6, 9).astype(int) * 257).all() and (dataset.read(1) == DEEP[..., :1]).all()
     shallow = open_dataset(DataConfig(), tmp_path, like=PixelInfo())
-    assert set(shallow.read(1).flat) == {1, 16, 255} and "scaled to the 8 bits" in caplog.text
+    assert set(shallow.read(1).flat) == {1, 16, 255} and shallow.pixels.value_range == (0, 65535)
 
 
 def test_a_stray_file_does_not_decide_the_format(tmp_path):
@@ -168,7 +156,10 @@ def test_a_fourth_band_flagged_as_alpha_can_be_kept(tmp_path):
 def test_size_is_refused_from_the_header():
     header = b"IHDR" + struct.pack(">IIBBBBB", 10**6, 10**6, 8, 2, 0, 0, 0)
     huge = ORDINARY["PNG"][:12] + header + struct.pack(">I", zlib.crc32(header)) + ORDINARY["PNG"][33:]
-    for content, limit in ((huge, DataConfig.max_pixels), (ORDINARY["JPEG"], 959), (ORDINARY["TIFF"], 959)):
+    for content, limit in (
+        (huge, DataConfig.max_pixels),
+        *((ORDINARY[x], 959) for x in ("JPEG", "TIFF", "AVIF", "JPEG2000")),
+    ):
         with pytest.raises(Unreadable, match=r"over data\.max_pixels"):
             decode(content, limit)
     assert decode(ORDINARY["TIFF"], 960).pixels.shape == (24, 40, 3)
@@ -181,7 +172,9 @@ def test_a_large_jpeg_is_decoded_no_larger_than_needed():
         assert np.abs(small - cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA).astype(int)).mean() < 4
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "progressive", "PNG", "WEBP", "BMP", "TIFF", "TIFF tiff_lzw"])
+@pytest.mark.parametrize(
+    "kind", ["JPEG", "progressive", "PNG", "WEBP", "BMP", "TIFF", "TIFF tiff_lzw", "AVIF", "JPEG2000"]
+)
 def test_a_truncated_file_is_unreadable(kind):
     with pytest.raises(Unreadable):
         decode(ORDINARY[kind][: len(ORDINARY[kind]) * 9 // 10], 10**6)
@@ -195,3 +188,48 @@ def test_damage_gives_pixels_or_a_reason(kind, at, junk):
         assert decode(content[:at] + junk + content[at + len(junk) :], 10**5).pixels.ndim == 3
     except Unreadable as error:
         assert str(error)
+
+
+def test_a_png_may_have_a_large_profile_or_text():
+    text = PngImagePlugin.PngInfo()
+    text.add_text("notes", "x" * 2**21, zip=True)
+    for options in ({"icc_profile": bytes(2**21)}, {"pnginfo": text}):
+        np.testing.assert_array_equal(decode(encoded(PHOTO, **options), 10**6).pixels, PHOTO)
+
+
+def dicom(pixels, photometric="MONOCHROME2", bits=12, syntax=None, **fields):
+    file, content = pydicom.Dataset(), io.BytesIO()
+    file.SOPClassUID, file.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
+    file.set_pixel_data(pixels, photometric, bits, generate_instance_uid=False)
+    file.update(fields)
+    if syntax:
+        file.compress(syntax, generate_instance_uid=False)
+    file.save_as(content, enforce_file_format=True)
+    return content.getvalue()
+
+
+SCAN = DEEP[..., 0] // 16
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (dicom(SCAN), SCAN),
+        (dicom(SCAN, syntax=pydicom.uid.RLELossless), SCAN),
+        (dicom(4095 - SCAN, "MONOCHROME1"), SCAN),
+        (dicom(SCAN, RescaleSlope=1, RescaleIntercept=-1024), SCAN.astype(np.int16) - 1024),
+        (dicom(SCAN, RescaleSlope=0.5, RescaleIntercept=0), SCAN / np.float32(2)),
+        (dicom(np.asarray(PHOTO), "RGB", 8), np.asarray(PHOTO)),
+    ],
+    ids=["plain", "compressed", "white is zero", "Hounsfield", "fractions", "colour"],
+)
+def test_dicom_is_read_in_its_units_whatever_its_name(content, expected, tmp_path):
+    write(tmp_path / "1.2.840.5", content)
+    write(tmp_path / "DICOMDIR", content)
+    np.testing.assert_array_equal(contents(opened(tmp_path))[0], np.atleast_3d(expected)[None], strict=True)
+
+
+def test_dicom_padding_is_missing_and_several_frames_are_refused():
+    assert (decode(dicom(SCAN, PixelPaddingValue=250), 10**6).missing[..., 0] == (SCAN == 250)).all()
+    with pytest.raises(Unreadable, match="2 frames"):
+        decode(dicom(np.stack([SCAN, SCAN])), 10**6)

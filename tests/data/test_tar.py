@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from jssl.errors import UsageError
-from tests.data.makers import encoded, opened, picture, write, write_tar
+from tests.data.makers import contents, encoded, names_in, opened, picture, write, write_tar
 
 FILES = [encoded(picture(i)) for i in range(6)]
 
@@ -46,3 +46,25 @@ def test_archives_joined_by_cat_are_read_to_the_end(shard, tmp_path, caplog):
     path, content, _ = shard
     dataset = opened(write(path, content + write_tar(tmp_path / "b.tar", {"x.png": FILES[0]}).read_bytes()))
     assert list(map(dataset.record, range(len(dataset)))) == [*FILES, FILES[0]] and "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("image", "label"),
+    [
+        ("scan.0{}.png", "scan.0{}.cls"),
+        ("v1.5/a.b.{}.png", "v1.5/a.b.{}.cls"),
+        ("scan.{}.png", "scan.{}.png.cls"),
+        ("{}.left.png", "{}.cls"),
+        ("{}.input.png", "{}.output.cls"),
+    ],
+)
+def test_each_image_has_its_own_label_whatever_its_dots(image, label, tmp_path):
+    members = {image.format(i): FILES[i] for i in range(4)} | {label.format(i): b"%d" % i for i in range(3)}
+    assert contents(opened(write_tar(tmp_path / "a.tar", members)))[1] == ["0", "1", "2", None]
+
+
+def test_names_that_repeat_lose_no_image_and_no_label(tmp_path, caplog):
+    members = [x for i in range(6) for x in ((f"{i % 3}.cls", b"%d" % i), (f"{i % 3}.png", FILES[i]))]
+    dataset = opened(write_tar(tmp_path / "a.tar", members))
+    assert list(map(dataset.record, range(6))) == FILES and dataset.labels.tolist() == list(range(6))
+    assert len(set(names_in(dataset, tmp_path))) == 6 and "3 names more than once" in caplog.text

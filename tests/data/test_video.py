@@ -11,6 +11,7 @@ import pytest
 from jssl.data import DataConfig, Unreadable, video
 from jssl.data.dataset import open_videos
 from jssl.errors import UsageError
+from tests.data.makers import picture
 from tests.probe.support import encode, number_of, numbered
 from tests.support import ROOT
 
@@ -64,13 +65,25 @@ def test_timestamps_in_the_order_of_decoding_are_not_believed(tmp_path):
     assert list(map(number_of, read(path, range(1, 40, 3))[0])) == list(range(1, 40, 3))
 
 
-def test_a_turned_video_is_read_upright(tmp_path):
-    path = encode(tmp_path / "phone.mp4", numbered(3))
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((0, 1, -1, 0), lambda x: np.rot90(x, -1)),
+        ((0, -1, 1, 0), np.rot90),
+        ((-1, 0, 0, -1), lambda x: np.rot90(x, 2)),
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((0, 1, 1, 0), lambda x: x.swapaxes(0, 1)),
+        ((0, -1, -1, 0), lambda x: np.rot90(x.swapaxes(0, 1), 2)),
+    ],
+)
+def test_a_turned_or_mirrored_video_is_read_as_it_is_shown(matrix, shown, tmp_path):
+    path = encode(tmp_path / "phone.mp4", [picture(0, 32, 48)] * 3)
     (plain,), _ = read(path, [1])
-    level, turned = (np.array([*x[:2], 0, *x[2:], 0, 0, 0, 2**14]) << 16 for x in ((1, 0, 0, 1), (0, 1, -1, 0)))
+    level, turned = (np.array([*x[:2], 0, *x[2:], 0, 0, 0, 2**14]) << 16 for x in ((1, 0, 0, 1), matrix))
     head, _, tail = path.read_bytes().rpartition(level.astype(">i4").tobytes())  # The track's display matrix.
     path.write_bytes(head + turned.astype(">i4").tobytes() + tail)
-    np.testing.assert_array_equal(read(path, [1])[0][0], np.rot90(plain, -1))
+    np.testing.assert_array_equal(read(path, [1])[0][0], shown(plain))
 
 
 def test_a_file_cut_short_gives_the_frames_that_it_has(tmp_path):

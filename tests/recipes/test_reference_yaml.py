@@ -137,3 +137,9 @@ def test_each_students_file_wins_over_the_shared_one(write):
 def test_bad_files_are_refused(write, content, message):
     with pytest.raises(UsageError, match=message):
         load(None, write(content))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_as_an_editor_saves_it(encoding, tmp_path):
+    (path := tmp_path / "config.YAML").write_text("# Réglé à la main\r\ntrain:\r\n  seed:\u00a07\r\n", encoding)
+    assert resolved(str(path)).train.seed == 7

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jssl.data.config import DataConfig
-from jssl.data.decode import SUFFIXES, sniff
-from jssl.data.sources import arrays, folder, imagenet, lists, parquet, patterns, records, tar
+from jssl.data.decode import SNIFFED_BYTES, SUFFIXES, sniff
+from jssl.data.sources import arrays, folder, imagenet, layouts, lists, parquet, patterns, records, tar
 from jssl.data.sources.base import Source, read_file
-from jssl.data.sources.index import IndexBuilder, cached_index
+from jssl.data.sources.index import IndexBuilder, IndexedSource, cached_index
 from jssl.errors import UsageError, require
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,13 @@ def open_sources(text: str, config: DataConfig) -> list[Source]:
     """What one path names. That is one source, except where each of several files is a source of its own."""
     sources = [source for source in _open(text, config) if len(source)]
     require(sources, f"{text} holds no images. Name a folder with images in it, at any depth, or a list or shards.")
-    return sources
+    return sources if imagenet.DATASET_STRING.fullmatch(text) else [_arranged(source, config) for source in sources]
+
+
+def _arranged(source: Source, config: DataConfig) -> Source:
+    if not isinstance(source, IndexedSource):
+        return source
+    return layouts.arrange(source, config, by_names=source.kind in ("folder", "files", "tar"))
 
 
 def _open(text: str, config: DataConfig) -> Sequence[Source]:
@@ -79,6 +85,7 @@ def _open_folder(path: Path, config: DataConfig) -> Sequence[Source]:
 
 
 def _open_files(paths: list[Path], config: DataConfig) -> Sequence[Source]:
+    paths = arrays.without_label_files(paths)
     kinds = {_kind(path): path for path in paths}
     require(
         len(kinds) == 1,
@@ -111,7 +118,7 @@ def _kind(path: Path) -> str:
         return "list"
     if ending == "npy":
         return "npy"
-    if ending in SUFFIXES or sniff(read_file(path, 0, 16)):
+    if ending in SUFFIXES or sniff(read_file(path, 0, SNIFFED_BYTES)):
         return "image"
     for pattern, advice in _ADVICE.items():
         require(not re.fullmatch(pattern, ending), f"{path} {advice}.")

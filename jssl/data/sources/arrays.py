@@ -14,7 +14,8 @@ import numpy as np
 
 from jssl.data.config import DataConfig
 from jssl.data.decode import channels_first
-from jssl.data.sources.base import Source, choose_label, label_text, optional, sorted_classes
+from jssl.data.decode.base import optional
+from jssl.data.sources.base import Source, choose_label, label_text, sorted_classes
 from jssl.data.sources.cache import cache_entry, write_once
 from jssl.errors import UsageError, require
 
@@ -32,6 +33,10 @@ class ArraySource(Source):
             self._encoded or (len(shape) in (3, 4) and dtype.kind in "buif"),
             f"{path} holds {dtype} values of shape {shape}, but images are numbers of shape "
             "[N, H, W], [N, H, W, C] or [N, C, H, W]. Reshape the array.",
+        )
+        require(
+            self._encoded or not _is_one_value_each(shape),
+            f"{path} has the shape {shape}, so it holds labels and not images. Name the file of the images.",
         )
         self._channels_first = len(shape) == 4 and channels_first(shape[1:])
         if len(shape) == 4 and (shape[1], shape[3]).count(config.channels) == 1:
@@ -87,11 +92,15 @@ class ArraySource(Source):
 
     @property
     def identity(self) -> str:
-        return hashlib.sha256(ascii((self.images.shape, self.classes)).encode() + self.labels.tobytes()).hexdigest()
+        return _identity(self.images.shape, self.classes, self.labels)
 
     @property
     def notes(self) -> list[str]:
         return [f"the axes of {self.images.shape} are taken as N, C, H, W"] if self._channels_first else []
+
+
+def _identity(shape: tuple[int, ...], classes: tuple[str, ...], labels: np.ndarray) -> str:
+    return hashlib.sha256(ascii((shape, classes)).encode() + labels.tobytes()).hexdigest()
 
 
 class NpySource(ArraySource):
@@ -101,14 +110,34 @@ class NpySource(ArraySource):
         return _load_npy(self.path)
 
     def _read_labels(self) -> np.ndarray | None:
-        stem = self.path.stem
-        twins = [
-            f"{stem}_labels",
-            re.sub("images|imgs|data", "labels", stem),
-            *(re.sub(f"(?<![A-Za-z]){x}(?![A-Za-z])", y, stem) for x, y in ("xy", "Xy", "XY")),
-        ]
-        paths = (self.path.with_name(f"{twin}.npy") for twin in twins if twin != stem)
-        return next((_load_npy(path) for path in paths if path.is_file()), None)
+        return next((_load_npy(path) for path in _label_files(self.path) if path.is_file()), None)
+
+
+def _label_files(path: Path) -> list[Path]:
+    """Where the labels of an array's file may be, as `y_train.npy` is beside `x_train.npy`."""
+    stem = path.stem
+    twins = [
+        f"{stem}_labels",
+        re.sub("images|imgs|data", "labels", stem),
+        *(re.sub(f"(?<![A-Za-z]){x}(?![A-Za-z])", y, stem) for x, y in ("xy", "Xy", "XY")),
+    ]
+    return [path.with_name(twin + path.suffix) for twin in twins if twin != stem]
+
+
+def without_label_files(paths: list[Path]) -> list[Path]:
+    """Without the arrays that hold the labels or masks of another among `paths`."""
+    labels = set()
+    for path in paths:
+        if path.suffix.lower() in (".npy", ".h5", ".hdf5"):
+            labels.update(_label_files(path))
+            for word in ("mask", "masks"):
+                if (stem := re.sub("images|imgs|(?<![A-Za-z])[xX](?![A-Za-z])", word, path.stem)) != path.stem:
+                    labels.add(path.with_stem(stem))
+    return [path for path in paths if path not in labels]
+
+
+def _is_one_value_each(shape: tuple[int, ...]) -> bool:
+    return shape[1:3] == (1, 1) or shape[-2:] == (1, 1)
 
 
 def is_stack(path: str) -> bool:
@@ -144,6 +173,7 @@ class Hdf5Source(ArraySource):
         found: list[Any] = []
         node.visititems(lambda _, item: found.append(item) if isinstance(item, h5py.Dataset) else None)
         images = [item for item in found if item.ndim in (3, 4) or h5py.check_vlen_dtype(item.dtype) == np.uint8]
+        images = [item for item in images if not _is_one_value_each(item.shape)] or images
         require(
             len(images) == 1,
             f"{self.path} has {len(images)} arrays that could be images. Choose one as {self.path}:NAME, "
@@ -152,12 +182,31 @@ class Hdf5Source(ArraySource):
         return images[0]
 
     def _read_labels(self) -> np.ndarray | None:
+        if name := self._labels_inside():
+            return np.asarray(self.images.parent[name])
+        for path in filter(Path.is_file, _label_files(self.path)):  # As in PatchCamelyon.
+            with optional("h5py", "Reading HDF5").File(path, "r", locking=False) as file:
+                name = next(iter(file)) if len(file) == 1 else choose_label(file, None, path)
+                shape = getattr(file.get(name or "/"), "shape", ())
+                if shape[:1] == (len(self),) and (len(shape) < 3 or _is_one_value_each(shape)):  # Not masks.
+                    labels = np.asarray(file[name]).reshape(len(self), -1)
+                    return labels if labels.shape[1] == 1 or (np.count_nonzero(labels, axis=1) == 1).all() else None
+        return None
+
+    @property
+    def identity(self) -> str:
+        """Stored fingerprints know nothing of labels in another file."""
+        if self._labels_inside():
+            return super().identity
+        return _identity(self.images.shape, (), np.full(len(self), -1, np.int32))
+
+    def _labels_inside(self) -> str | None:
         group, own = self.images.parent, self.images.name.rpartition("/")[2]
         twins = (re.sub("images|imgs|data", "labels", own), re.sub("(?<![a-z])x(?![a-z])", "y", own))
         name = next((twin for twin in twins if twin != own and twin in group), None)
         if name is None or self.config.label_column:
             name = choose_label(group, self.config.label_column, self.path)
-        return None if name is None else np.asarray(group[name])
+        return name
 
 
 class IdxSource(ArraySource):

@@ -2,16 +2,15 @@
 
 import abc
 import functools
-import importlib
 import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from jssl.data.decode import Record
 from jssl.errors import UsageError
 
 # Compared in lower case, and in this order.
@@ -31,8 +30,8 @@ class Source(abc.ABC):
     def name(self, index: int) -> str: ...
 
     @abc.abstractmethod
-    def record(self, index: int) -> bytes | np.ndarray:
-        """An image file's bytes, or `[H, W, C]` pixels. Raises OSError or Unreadable."""
+    def record(self, index: int) -> Record:
+        """An image file's bytes, or its `[H, W, C]` pixels. Raises OSError or Unreadable."""
 
     @property
     @abc.abstractmethod
@@ -96,13 +95,6 @@ def choose_label(names: Iterable[str], wanted: str | None, where: object) -> str
 def read_file(path: str | Path, start: int = 0, size: int | None = None) -> bytes:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         if (file.seek(0, 2) if size is None else size) > LARGEST_FILE:
-            raise OSError(f"it is larger than {LARGEST_FILE >> 30} GiB")
+            raise OSError(f"it is larger than {LARGEST_FILE >> 30} GiB; set data.window_size to read it in windows")
         file.seek(start)
         return file.readall() if size is None else file.read(size)
-
-
-def optional(module: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise UsageError(f"{purpose} needs {module.partition('.')[0]}: pip install 'jssl[formats]'.") from None

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from jssl.data.decode import SUFFIXES, sniff
+from jssl.data.decode import SNIFFED_BYTES, SUFFIXES, sniff
 from jssl.data.sources.base import read_file
 from jssl.data.sources.index import Index, IndexBuilder, IndexedSource, cached_index
 
@@ -165,7 +165,8 @@ class _Scan:
                 return "special files"
             if ending in self._media.suffixes:
                 return "wanted"
-            if self._media == IMAGES and ending not in _SIDECARS and sniff(read_file(entry.path, 0, 16)):
+            is_sidecar = ending in _SIDECARS or entry.name == "DICOMDIR"
+            if self._media == IMAGES and not is_sidecar and sniff(read_file(entry.path, 0, SNIFFED_BYTES)):
                 return "wanted"
         except OSError as error:
             self._builder.watch_failed(entry.path, error)

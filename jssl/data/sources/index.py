@@ -12,7 +12,7 @@ import os
 import shutil
 import time
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +142,10 @@ class Index:
     def name(self, index: int) -> str:
         start, stop = self.arrays["ends"][index : index + 2]
         return self.arrays["names"][start:stop].tobytes().decode("utf-8", "surrogateescape")
+
+    def names(self) -> Iterator[str]:
+        text, ends = self.arrays["names"].data, self.arrays["ends"].data
+        return (str(text[start:stop], "utf-8", "surrogateescape") for start, stop in itertools.pairwise(ends))
 
     def place(self, index: int) -> list[int]:
         return self.arrays["places"].reshape(len(self), -1)[index].tolist()

@@ -1,20 +1,17 @@
 """A text or CSV list of paths with optional labels, as programs write it or as spreadsheets save it."""
 
-import codecs
 import collections
 import csv
 import dataclasses
 import functools
-import io
 import itertools
-import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TextIO
 
+from jssl import files
 from jssl.data.config import DataConfig
 from jssl.data.sources.base import choose_label, label_text
 from jssl.data.sources.folder import IMAGES, FileSource, Media, count_note, locate, suffix
@@ -29,10 +26,10 @@ _SPLITS = (*_DELIMITERS, _WHOLE_LINE, _COLONS, _SPACE)
 _HEAD_LINES = 200
 _WATCHED_ROWS = 1000  # Of those that name no file: its disk may be mounted later.
 _PATH_HEADER = re.compile(r"(image|img|video|clip|file)?[ _-]?(file)?[ _-]?(path|name)?s?", re.IGNORECASE)
+_PIXEL_SIZE_HEADER = re.compile(r"pixel[ _-]?size|mpp", re.IGNORECASE)
+_MASK = re.compile(r"(?<![a-z])(mask|label|seg|segmentation|gt|annotation)s?(?![a-z])", re.IGNORECASE)
 _NO_LABEL = {"#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "-"}
 _PADDING = " \t\r\n\ufeff\u00a0\u200b\x1a"
-
-codecs.register_error("jssl.cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "surrogateescape"), e.end))  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +37,7 @@ class _Layout:
     split: str
     path: int  # Columns.
     label: int | None
+    pixel_size: int | None
     header: list[str]
     first_row: int
     backslashes: bool  # They separate folders, as on Windows.
@@ -61,7 +59,7 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
     unclosed: list[str] = []
     lost: list[list[str]] = []
     try:
-        with _open_text(path) as file:
+        with files.open_text(path) as file:
             head = list(itertools.islice(_filled(file), _HEAD_LINES))
             layout = _find_layout(head, path, config, media, builder.notes)
             file.seek(0)
@@ -74,6 +72,8 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
                     name = _as_on_disk(path.parent, name)
                 if suffix(name) in media.suffixes or _is_file(path.parent, name):
                     builder.add(name, None if layout.label is None else label_of(_cell(row, layout.label)))
+                    if layout.pixel_size is not None:
+                        builder.extra.setdefault("pixel_sizes", {})[name] = _cell(row, layout.pixel_size)
                 elif row != layout.header:
                     if not ignored:
                         builder.notes.append(f"the first row that names no {media.noun} is {ascii(row)[:200]}")
@@ -97,12 +97,6 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
             f"{len(lost):,} rows of {path} are left out, since column {layout.path + 1} names no {media.noun} there, "
             f"such as {ascii(lost[0])[:200]}. Check their quotes and separators."
         )
-
-
-def _open_text(path: Path) -> TextIO:
-    """UTF-8 or UTF-16, by the first bytes. A byte that is not UTF-8 is Windows-1252, whatever the other bytes are."""
-    file = path.open("rb")
-    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors="jssl.cp1252")
 
 
 def _filled(lines: Iterable[str], also: str = "") -> Iterator[str]:
@@ -201,7 +195,8 @@ def _find_layout(lines: list[str], path: Path, config: DataConfig, media: Media,
     for split, rows in tables.items():
         for column in range(min(max(map(len, rows), default=0), 64)):
             cells = [_cell(row, column) for row in rows]
-            scores[split, column] = (sum(map(exists, cells)), sum(suffix(cell) in media.suffixes for cell in cells))
+            named = [cell for cell in cells if suffix(cell) in media.suffixes]
+            scores[split, column] = (sum(map(exists, cells)), len(named), -sum(bool(_MASK.search(x)) for x in named))
     require(any(map(any, scores.values())), f"{path} lists no {media.noun} files. Put one path on each line.")
     split, column = max(scores, key=scores.__getitem__)
     rows = tables[split]
@@ -217,6 +212,7 @@ def _find_layout(lines: list[str], path: Path, config: DataConfig, media: Media,
     data = [row for row, cell in zip(rows, cells, strict=True) if exists(cell) or suffix(cell) in media.suffixes]
     others = sorted({i for row in data for i in range(len(row)) if i != column and _cell(row, i)})
     unnumbered = [i for i in others if i > column or not _counts_rows([_cell(row, i) for row in data])]
+    pixel_size = next((i for i, name in enumerate(names) if _PIXEL_SIZE_HEADER.fullmatch(name)), None)
     label = None
     if config.label_column and config.label_column.isdecimal() and config.label_column not in names:
         label = int(config.label_column) - 1
@@ -227,14 +223,16 @@ def _find_layout(lines: list[str], path: Path, config: DataConfig, media: Media,
         raise UsageError(f"{path} has no header row, so give data.label_column as a number, counting from 1.")
     elif (chosen := choose_label(names, config.label_column, path)) is not None:
         label = names.index(chosen)
-    elif len(unnumbered) == 1:
+    elif len(unnumbered) == 1 and unnumbered != [pixel_size]:
         label = unnumbered[0]
     elif others:
         notes.append("it is not clear that any column holds labels; data.label_column names one")
     if label is not None:
         notes.append(f"paths are in column {column + 1}, labels in column {label + 1} {_cell(header, label)}".strip())
+    if also := [i + 1 for i in others if all(exists(_cell(row, i)) for row in data[:8])]:
+        notes.append(f"column {also[0]} names files too, but only those of column {column + 1} are read")
     backslashes = any("\\" in cell and not _is_file(path.parent, cell) for cell in cells[first:])
-    return _Layout(split, column, label, header, first, backslashes)
+    return _Layout(split, column, label, pixel_size, header, first, backslashes)
 
 
 def _find_header(rows: list[list[str]], column: int) -> list[str]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jssl.data.config import DataConfig
-from jssl.data.sources.base import choose_label, label_text, optional
+from jssl.data.decode.base import optional
+from jssl.data.sources.base import choose_label, label_text
 from jssl.data.sources.index import IndexBuilder, ShardedSource, cached_index
 from jssl.data.unreadable import Unreadable
 from jssl.errors import UsageError

@@ -1,4 +1,4 @@
-"""Uncompressed tar shards. As in WebDataset, members that share a name up to its first dot are one sample."""
+"""Uncompressed tar shards. As in WebDataset, members that share a name but for their extensions are one sample."""
 
 import collections
 import functools
@@ -94,29 +94,73 @@ def _skip_zeros(file: BinaryIO) -> tuple[int, bool]:
 def samples_in(
     path: Path, config: DataConfig, builder: IndexBuilder, ignored: collections.Counter[str]
 ) -> Iterator[tuple[str, tarfile.TarInfo, str | None]]:
+    """Each image's name, its member and its label. A name that is met again gets a number."""
+    met: collections.Counter[str] = collections.Counter()
+    for part in _parts(_members(path, builder)):
+        for name, member, label in _samples(path, part, config, ignored):
+            met[name] += 1
+            yield name if met[name] == 1 else f"{name} ({met[name]})", member, label
+    if repeated := [name for name, count in met.items() if count > 1]:
+        builder.warnings.append(
+            f"{path} holds {len(repeated):,} names more than once, such as {repeated[0][:200]!r}. Each is read as an "
+            "image of its own, as in shards that were joined. If the later ones replace the earlier, unpack it."
+        )
+
+
+def _name(path: str) -> str:
+    return path.removeprefix("./").lstrip("/")
+
+
+def _parts(members: list[tarfile.TarInfo]) -> list[list[tarfile.TarInfo]]:
+    """Where the names of images repeat, the shards that were joined: each ends before a name that it has already."""
+    images = [_name(member.name) for member in members if member.isfile() and suffix(member.name) in SUFFIXES]
+    if len(set(images)) == len(images):
+        return [members]
+    parts: list[dict[str, tarfile.TarInfo]] = [{}]
+    for member in members:
+        if _name(member.name) in parts[-1] and member.isfile():
+            parts.append({})
+        parts[-1].setdefault(_name(member.name), member)
+    return [list(part.values()) for part in parts]
+
+
+def _samples(
+    path: Path, members: list[tarfile.TarInfo], config: DataConfig, ignored: collections.Counter[str]
+) -> Iterator[tuple[str, tarfile.TarInfo, str | None]]:
     images: dict[str, tarfile.TarInfo] = {}
-    labels: dict[str, str | None] = {}
-    for member in _members(path, builder):
-        name = member.name.removeprefix("./").lstrip("/")
+    labels: dict[str, str] = {}
+    for member in members:
+        name = _name(member.name)
         if member.isdir():
             continue
-        if member.islnk() and (target := images.get(member.linkname.removeprefix("./").lstrip("/"))):
+        if member.islnk() and (target := images.get(_name(member.linkname))):
             member = target
         if not member.isfile() or member.issparse() or any(map(is_hidden, name.split("/"))):
             ignored["hidden or special members"] += 1
         elif suffix(name) in SUFFIXES:
             images[name] = member
         elif suffix(name) in ("cls", "json", config.label_column) and member.size <= _LARGEST_LABEL:
-            label = _label(read_file(path, member.offset_data, member.size), suffix(name), config)
-            labels[_key(name)] = label or labels.get(_key(name))
+            if label := _label(read_file(path, member.offset_data, member.size), suffix(name), config):
+                labels[name.rpartition(".")[0]] = label
         else:
             ignored[f".{suffix(name)[:20]} members"] += 1
+    # 1.input.jpg has the label of 1.output.cls, unless dots are part of the names, as in scan.07.png and scan.07.cls.
+    stems = {stem for name in images for stem in _stems(name)[:-1]}
+    dotted = {_key(stem) for stem in labels if stem in stems}
+    by_key = {_key(stem): label for stem, label in labels.items() if _key(stem) not in dotted}
     pictures = {_key(name) for name in images if not _is_side_image(name)}
     for name in sorted(images, key=lambda name: name.split("/")):
         if _is_side_image(name) and _key(name) in pictures:
             ignored["masks and arrays beside an image"] += 1
         else:
-            yield name, images[name], labels.get(_key(name))
+            yield name, images[name], by_key.get(_key(name)) or next(filter(None, map(labels.get, _stems(name))), None)
+
+
+def _stems(name: str) -> list[str]:
+    """The name, and then the name without ever more of its extensions."""
+    key = _key(name)
+    endings = name[len(key) :].split(".")
+    return [key + ".".join(endings[:count]) for count in range(len(endings), 0, -1)]
 
 
 def _key(name: str) -> str:

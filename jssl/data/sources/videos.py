@@ -8,9 +8,9 @@ import numpy as np
 
 from jssl.data.config import DataConfig
 from jssl.data.decode import SUFFIXES
-from jssl.data.sources import lists
+from jssl.data.sources import layouts, lists
 from jssl.data.sources.folder import FileSource, Media, open_folder, suffix
-from jssl.data.sources.index import IndexBuilder, cached_index
+from jssl.data.sources.index import IndexBuilder, IndexedSource, cached_index
 from jssl.errors import UsageError, require
 
 VIDEO_SUFFIXES = frozenset(
@@ -19,7 +19,7 @@ VIDEO_SUFFIXES = frozenset(
 STILL_SUFFIXES = SUFFIXES - VIDEO_SUFFIXES
 
 
-def open_video_source(text: str, config: DataConfig) -> FileSource:
+def open_video_source(text: str, config: DataConfig) -> IndexedSource:
     """A list may name stills too. In a folder they are passed over, since there they tend to be thumbnails."""
     require(not re.match(r"\w+://", text), f"{text} is not a local path. Mount or copy the data, and name that folder.")
     path = Path(text).expanduser().absolute()
@@ -38,7 +38,7 @@ def open_video_source(text: str, config: DataConfig) -> FileSource:
         )
         source = lists.open_list(path, config, Media("video", VIDEO_SUFFIXES | STILL_SUFFIXES))
     require(len(source), f"{text} holds no videos. For images, use --config=probe_image.")
-    return source
+    return layouts.arrange(source, config, by_names=path.is_dir(), only_classes=True)
 
 
 def _read_array(path: Path, builder: IndexBuilder) -> None:

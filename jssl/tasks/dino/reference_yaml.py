@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from jssl import trees
+from jssl import files, trees
 from jssl.config import loading, schema
 from jssl.config.run import AtMost, PerDevice
 from jssl.errors import UsageError, require
@@ -84,7 +84,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\
 
 
 def is_yaml(name: str) -> bool:
-    return name.endswith((".yaml", ".yml"))
+    return name.lower().endswith((".yaml", ".yml"))
 
 
 def read(path: Path, quiet: bool = False) -> dict[str, Any]:
@@ -106,7 +106,8 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         require(path.is_file(), f"{path} is not a file. Correct the path.")
         require(path.stat().st_size <= _MOST_BYTES, f"A config file can hold at most {_MOST_BYTES:,} bytes.")
-        text = path.read_text(encoding="utf-8")
+        with files.open_text(path) as file:
+            text = file.read().replace("\u00a0", " ")  # Web pages and word processors put in no-break spaces.
         aliases = sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text, _Loader))
         require(aliases <= _MOST_ALIASES, f"A config file can hold at most {_MOST_ALIASES} aliases. Write them out.")
         values = yaml.load(text, _Loader)

@@ -7,7 +7,7 @@ from typing import Any
 
 from jssl import trees
 from jssl.config import links
-from jssl.data import CropsConfig, PixelInfo
+from jssl.data import CropsConfig, PixelInfo, ranges
 from jssl.errors import UsageError, require
 from jssl.models.config import BackboneConfig
 from jssl.tasks.encoder.config import EncoderConfig, StudentConfig
@@ -50,7 +50,8 @@ class Start:
         if not (student.init and (complete or student.arch is None)):
             return cls(None, choose_pixels(of_data, None, config.crops))
         weights = open_source("student.init", student.init)
-        start = cls(widen(weights, channels), choose_pixels(of_data, weights, config.crops))
+        pixels = of_data if config.crops.rgb_mean else ranges.for_rgb_weights(of_data, weights.spec.pixels)
+        start = cls(widen(weights, channels), choose_pixels(pixels, weights, config.crops))
         if student.arch is not None:
             remedy = "To take the architecture from the weights, pass --config.student.arch=None."
             require_same_architecture(student, weights.spec.backbone, student.init, remedy)

@@ -1,0 +1,192 @@
+"""Data sets as they are downloaded: with splits, masks, a file for each band, or several labels in a cell."""
+
+import itertools
+
+import h5py
+import numpy as np
+import pytest
+
+from jssl.data import DataConfig, open_dataset
+from jssl.data.packing import pack
+from jssl.data.sources import folder
+from jssl.errors import UsageError
+from tests.data.makers import contents, encoded, names_in, opened, picture, tiff, write, write_tar
+
+PHOTO, MASK = encoded(picture()), encoded(picture()[..., 0] // 86)
+
+
+@pytest.fixture(params=["folder", "pattern", "tar"])
+def stored(request, tmp_path):
+    """Opens files by their names, in each kind of source that is searched. Gives the set and its names."""
+
+    def store(files, **options):
+        if request.param == "tar":
+            dataset = opened(write_tar(tmp_path / "a.tar", files), **options)
+            return dataset, names_in(dataset, tmp_path / "a.tar")
+        for name, content in files.items():
+            write(tmp_path / name, content)
+        dataset = opened(tmp_path if request.param == "folder" else tmp_path / "**/*.*", **options)
+        return dataset, names_in(dataset, tmp_path)
+
+    return store
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        ("test", "train"),
+        ("Testing", "Training Set", "valid"),
+        ("seg_test/seg_test", "seg_train/seg_train"),
+        ("trees/train2017", "trees/val2017"),
+        ("test", "val"),
+    ],
+    ids=str,
+)
+def test_splits_are_no_classes(splits, stored, caplog):
+    dataset, _ = stored({f"{split}/{kind}/1.png": PHOTO for split in splits for kind in ("ash", "elm")})
+    assert contents(dataset)[1] == ["ash", "elm"] * len(splits) and "are taken for splits" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "classes", [("bus", "train"), ("blood_test", "eye_test"), ("mask", "no_mask"), ("green", "red")]
+)
+def test_classes_may_have_any_name(classes, stored, caplog):
+    dataset, _ = stored({f"{kind}/{i}.png": PHOTO for kind in classes for i in range(2)})
+    assert contents(dataset)[1] == sorted(classes * 2) and "WARNING" not in caplog.text
+
+
+def test_corrected_labels_keep_the_identity_by_which_a_run_resumes(tmp_path):
+    for name in ("train/ash/1.png", "test/elm/1.png"):
+        write(tmp_path / name, PHOTO)
+    assert opened(tmp_path).sources[0].identity == folder.open_folder(tmp_path).identity
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{}.png", "{}_mask.png"),
+        ("{}_sat.png", "{}_mask.png"),
+        ("img_{}.png", "label_{}.png"),
+        ("images/{}.png", "masks/{}.png"),
+        ("train/{}.png", "train_masks/{}_mask.png"),
+        ("JPEGImages/{}.png", "SegmentationClass/{}.png"),
+        ("{0}/images/{0}.png", "{0}/masks/nucleus{0}{0}.png"),
+        ("segmentation/images/{}.png", "segmentation/gt/{}.png"),
+    ],
+)
+def test_masks_are_left_out(image, mask, stored):
+    _, names = stored({form.format(i): x for i in range(3) for form, x in ((image, PHOTO), (mask, MASK))})
+    assert names == [image.format(i) for i in range(3)]
+
+
+def test_classes_are_found_below_images_and_masks(stored):
+    dataset, _ = stored({f"{x}/{kind}/1.png": y for x, y in (("images", PHOTO), ("masks", MASK)) for kind in "ab"})
+    assert contents(dataset)[1] == ["a", "b"]
+
+
+def test_masks_without_their_images_are_kept(stored, caplog):
+    assert len(stored({"1_mask.png": MASK})[0]) == 1 and "WARNING" not in caplog.text
+    assert len(stored({"1_mask.png": MASK, "other.png": PHOTO})[0]) == 2 and "seem to be 1 masks" in caplog.text
+
+
+@pytest.mark.parametrize("row", ["{0}.png,masks/{0}.png", "masks/{0}.png,{0}.png"])
+def test_a_column_of_masks_is_neither_images_nor_labels(row, tmp_path):
+    for i in range(2):
+        write(tmp_path / f"{i}.png", PHOTO)
+        write(tmp_path / f"masks/{i}.png", MASK)
+    dataset = opened(write(tmp_path / "a.csv", "\n".join(map(row.format, range(2))).encode()))
+    assert names_in(dataset, tmp_path) == ["0.png", "1.png"] and dataset.labels is None
+
+
+def band(value, side=6):
+    return tiff(np.full((side, side), value, np.uint16), nodata=0)
+
+
+@pytest.mark.parametrize(
+    ("form", "names"),
+    [
+        ("tile_{0}/tile_{0}_{1}.tif", ("B02", "B08", "B8A", "B11")),
+        ("LC08_{0}_SR_{1}.TIF", ("B2", "B3", "B10")),
+        ("{1}/scene{0}.tif", ("band1", "band2")),
+        ("cell{0}_{1}.png", ("red", "green", "blue", "yellow")),
+        ("plate_B0{0}_s1_{1}.tif", ("w1", "w2")),
+        ("s1/{0}_{1}.tif", ("VV", "VH")),
+    ],
+)
+def test_the_files_of_a_scene_are_stacked_in_the_order_of_their_bands(form, names, stored):
+    files = {form.format(i, x): band(10 * i + n + 1, 3 if n else 6) for i in range(2) for n, x in enumerate(names)}
+    dataset, _ = stored(files)
+    pixels, labels = contents(dataset)
+    assert pixels.shape == (2, 6, 6, len(names)) and dataset.pixels.nodata == 0
+    assert (pixels == 10 * np.arange(2)[:, None, None, None] + np.arange(len(names)) + 1).all()
+    assert len(set(labels)) == 1
+    assert len(stored(files, channels=1)[0]) == len(files)
+
+
+def test_a_sentinel_2_product(tmp_path, caplog):
+    root = tmp_path / "in"
+    for scene, (metres, names) in itertools.product(
+        "abcd", {10: ("B02", "B04", "TCI"), 20: ("B02", "B05", "SCL")}.items()
+    ):
+        product = root / ("forest" if scene < "c" else "town") / f"{scene}.SAFE"
+        for name in names:
+            write(
+                product / f"R{metres}m/T33_{name}_{metres}m.jp2", band(metres + len(name) + ord(name[2]), 60 // metres)
+            )
+        write(product / f"QI_DATA/MSK_DETFOO_{names[1]}.jp2", band(1))
+    (root / "town/d.SAFE/R20m/T33_B05_20m.jp2").unlink()
+    dataset = opened(root)
+    pixels, labels = contents(dataset)
+    assert (pixels == [63, 65, 76]).all() and labels == ["forest", "forest", "town"]
+    assert "1 scenes are left out" in caplog.text
+    chosen = opened(root, bands=("B04", "B02"))
+    pack(dataset, DataConfig(workers=0), tmp_path / "out", 4, None)
+    for same, count in ((chosen, 4), (open_dataset(DataConfig(), tmp_path / "out", like=chosen.pixels), 3)):
+        assert len(same) == count and (contents(same)[0] == [65, 63]).all()
+
+
+@pytest.mark.parametrize("names", [("B02", "B03", "C02", "C03"), tuple(f"B{i}" for i in range(1, 20))])
+def test_wells_and_numbered_samples_are_no_bands(names, stored):
+    assert len(stored({f"plate_{name}.tif": band(1) for name in names})[0]) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("single", "several"),
+    [
+        (["cloud", "water"], ["cloud|water", "water|cloud"]),
+        (["cloud"], ["cloud; water"]),
+        (["cat", "dog"], ["cat, dog"]),
+        (["1", "5", "7"], ["1 5", "5 7 1"]),
+        (["['a']"], ["['a', 'b']"]),
+        (["Aves|Corvus", "Aves|Pica", "Mammalia|Felis"], []),
+        (["crane", "maillot", "maillot, tank suit", "tench, Tinca tinca"], []),
+        (["dog", "hot dog", "polar bear", "brown bear", "C++"], []),
+    ],
+    ids=str,
+)
+def test_a_cell_of_several_labels_is_no_class(single, several, tmp_path, caplog):
+    write(tmp_path / "1.png", PHOTO)
+    dataset = opened(write(tmp_path / "a.csv", "".join(f'1.png,"{x}"\n' for x in single + several).encode()))
+    assert contents(dataset)[1] == single + [None] * len(several)
+    assert ("hold several classes" in caplog.text) == bool(several)
+
+
+def test_labels_in_a_file_or_array_of_their_own(tmp_path):
+    images, labels = np.stack([picture(i) for i in range(4)]), np.uint8([0, 1, 1, 0]).reshape(-1, 1, 1, 1)
+
+    def save(name, **arrays):
+        with h5py.File(tmp_path / name, "w") as file:
+            file.update(arrays)
+        return tmp_path / name
+
+    alone = opened(save("split_train_x.h5", x=images)).fingerprint
+    save("split_train_mask.h5", mask=images[..., :1])
+    with pytest.raises(UsageError, match="holds labels and not images"):
+        opened(save("split_train_y.h5", y=labels))
+    assert opened(tmp_path).fingerprint == alone
+    np.save(write(tmp_path / ".npy/x_train.npy", b""), images)
+    np.save(tmp_path / ".npy/y_train.npy", labels)
+    both = save(".both.h5", x=images, y=labels)
+    for path in (tmp_path, tmp_path / "*.h5", tmp_path / "split_train_x.h5", tmp_path / ".npy", both):
+        pixels, names = contents(opened(path))
+        assert (pixels == images).all() and names == list("0110"), path

@@ -1,0 +1,85 @@
+"""A sensor's values reach an encoder of pictures as the same scene in 8 bits would."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from jssl.config import schema
+from jssl.data import DataConfig, PixelInfo, open_dataset, ranges
+from tests.data.makers import bands, contents, encoded, folder_of, opened, picture, write
+
+PHOTOS = np.stack([picture(i) for i in range(4)])
+
+
+def sensor(root, white, dtype, black=0):
+    values = black + PHOTOS * ((white - black) / 255)
+    return folder_of(root, *map(bands, (values if dtype == "float32" else np.rint(values)).astype(dtype)))
+
+
+@pytest.mark.parametrize(
+    ("white", "dtype", "black"),
+    [
+        *((white, "uint16", 0) for white in (255, 1023, 2047, 4095, 10000, 16383, 65535)),
+        *((4095, "int16", 0), (32767, "int16", 0), (4095, "int32", 0), (1, "float32", 0), (255, "float32", 0)),
+        *((2000, "int16", -1000), (0, "float32", -25)),
+    ],
+)
+def test_scoring_and_adapting_both_see_the_8_bit_picture(white, dtype, black, tmp_path, caplog):
+    scored = open_dataset(DataConfig(), sensor(tmp_path, white, dtype, black), like=PixelInfo())
+    np.testing.assert_array_equal(contents(scored)[0], PHOTOS, strict=True)
+    assert (f"values from {black} to {white} are scaled" in caplog.text) == (white != 65535)
+
+    dataset = opened(tmp_path)
+    adapted = ranges.for_rgb_weights(dataset.pixels, PixelInfo())
+    stored = schema.build(PixelInfo, json.loads(json.dumps(schema.to_plain(adapted))))
+    # Rounding to 10 bits moves a value by 0.5 / 1023 of white, which is 0.0022 deviations.
+    np.testing.assert_allclose(stored.normalize(contents(dataset)[0]), PixelInfo().normalize(PHOTOS), atol=0.0025)
+
+
+def test_an_encoder_of_12_bits_takes_8_bit_pictures_too(tmp_path):
+    dataset = opened(sensor(tmp_path / "a", 4095, "uint16"))
+    pictures = open_dataset(DataConfig(), folder_of(tmp_path / "b", *map(encoded, PHOTOS)), like=dataset.pixels)
+    np.testing.assert_array_equal(contents(pictures)[0], contents(dataset)[0])
+
+
+def test_hot_and_missing_pixels_do_not_move_the_range(tmp_path):
+    scene = np.rint(picture(0, 64, 64) * (4095 / 255)).astype(np.uint16)
+    scene[0, 0], scene[8:16] = 60000, 65535
+    dataset = open_dataset(DataConfig(), folder_of(tmp_path, bands(scene, nodata=65535)), like=PixelInfo())
+    assert dataset.pixels.value_range == (0, 4095) and (dataset.read(0)[0, 0] == 255).all()
+
+
+def test_a_given_range_or_that_of_a_first_set_is_not_measured_again(tmp_path):
+    first = open_dataset(DataConfig(), sensor(tmp_path / "a", 4095, "uint16"), like=PixelInfo())
+    dark = sensor(tmp_path / "b", 1023, "uint16")
+    assert contents(open_dataset(DataConfig(), dark, like=first.pixels))[0].max() == 64
+    assert contents(open_dataset(DataConfig(value_range=(0, 65535)), dark, like=first.pixels))[0].max() == 4
+
+
+def test_images_that_stay_dark_are_warned_of(tmp_path, caplog):
+    scene = np.full((32, 32, 3), 800, np.uint16)
+    scene[:2] = 9000  # A cloud.
+    open_dataset(DataConfig(), folder_of(tmp_path, bands(scene)), like=PixelInfo())
+    assert "still dark, at 13% of white" in caplog.text
+    write(sensor(tmp_path, 4095, "uint16") / "x.png", encoded(PHOTOS[0]))
+    assert contents(opened(tmp_path, dtype="uint8"))[0][:4].max() == 16 and "data.value_range=0,4095" in caplog.text
+    assert (contents(opened(tmp_path, dtype="uint8", value_range=(0, 4095)))[0][:4] == PHOTOS).all()
+
+
+def test_other_pixels_keep_their_own_statistics(tmp_path):
+    own = opened(sensor(tmp_path, 4095, "uint16"), bands=(1, 2)).pixels
+    assert ranges.for_rgb_weights(own, PixelInfo()) == own
+    own = opened(tmp_path).pixels
+    assert ranges.for_rgb_weights(own, dataclasses.replace(PixelInfo(), rgb=False)) == own
+
+
+@pytest.mark.filterwarnings("error")
+def test_arrays_that_were_scaled_already_are_warned_of():
+    for wrong in (PHOTOS / 255, PixelInfo().normalize(PHOTOS), PHOTOS.astype(np.uint16) * 16):
+        with pytest.warns(match="raw pixels from 0 to 255"):
+            PixelInfo().warn_of_range(wrong)
+    for right in (PHOTOS, PHOTOS // 255, np.float32(PHOTOS), np.zeros(PHOTOS.shape)):
+        PixelInfo().warn_of_range(right)
+    PixelInfo(dtype="float32", scale=1, rgb=False).warn_of_range(PHOTOS / 255)
