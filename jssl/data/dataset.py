@@ -68,6 +68,11 @@ class Dataset:
         """`[H, W, C]` pixels in the format of `pixels`, or Unreadable. It may shrink to a short side of `enough`."""
         return conform(decode(self.record(index), self.max_pixels, enough, self.pixels.planes), self.pixels)
 
+    def use_range(self, value_range: tuple[float, float] | None) -> None:
+        """Puts the range that a run has settled on in the place of the one that was measured for this set."""
+        if value_range and self.pixels.is_picture:
+            self.pixels = dataclasses.replace(self.pixels, value_range=value_range)
+
     def sample(self, index: int, enough: int | None = None) -> Sample[np.ndarray]:
         """What `read` gives, with its name, and its label as a position in `classes` or -1."""
         source, own = self._locate(index)

@@ -56,6 +56,8 @@ def test_a_given_range_or_that_of_a_first_set_is_not_measured_again(tmp_path):
     dark = sensor(tmp_path / "b", 1023, "uint16")
     assert contents(open_dataset(DataConfig(), dark, like=first.pixels))[0].max() == 64
     assert contents(open_dataset(DataConfig(value_range=(0, 65535)), dark, like=first.pixels))[0].max() == 4
+    first.use_range(ranges.ADDED_KEYS["data.value_range"])
+    assert (contents(first)[0] == np.rint(contents(opened(tmp_path / "a"))[0] / 257)).all()
 
 
 def test_images_that_stay_dark_are_warned_of(tmp_path, caplog):
