@@ -26,7 +26,8 @@ from jssl.trainer import arrays, cluster
 
 logger = logging.getLogger(__name__)
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 FORMAT_VERSION = 2
 SIZES, CHECKSUMS = "sizes.json", "checksums.json"
