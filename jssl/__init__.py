@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from jssl.report.verdict import Verdict
     from jssl.run.result import Run
     from jssl.trainer.writers import RunInfo
+    from jssl.weights.embedding import Embeddings
     from jssl.weights.encoder import Encoder
 
 __version__ = "0.1.0"
 __all__ = [
     "AtMost",
     "Backbone",
+    "Embeddings",
     "Encoder",
     "JsslError",
     "LossTerm",
@@ -48,6 +50,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["Backbone", "LossTerm", "Method", "StudentPass", "TeacherPass", "WholeBatch"], "api"),
     "AtMost": "config.run",
+    "Embeddings": "weights.embedding",
     "Encoder": "weights.encoder",
     "Run": "run.result",
     "RunInfo": "trainer.writers",

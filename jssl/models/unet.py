@@ -31,7 +31,7 @@ _START_AT_ZERO = "*.conv2", "*.out", "head_conv"
 class UNetConfig:
     """The defaults are those of the published ImageNet model."""
 
-    image_size: int = 64  # The side that every image must have.
+    image_size: int = 64  # The side of the generated images, and of the training images.
     num_classes: int | None = None  # The number of classes. None: as many as the data has. 0: labels are ignored.
     model_channels: int = 192  # The UNet's base width.
     channel_mult: tuple[int, ...] = (1, 2, 3, 4)  # Each level's width, in `model_channels`.

@@ -11,8 +11,10 @@ EXPORT = ROOT / "tests" / "fixtures" / "generator_v1"
 FASHION = {"data.path": "sample:fashion-mnist/test", "model.image_size": 28}
 
 
-def open_inputs(settings=None, config=TINY_FLOW):
-    kind, config = tasks.load_config(config, {key: str(value) for key, value in (FASHION | (settings or {})).items()})
+def open_inputs(settings=None):
+    kind, config = tasks.load_config(
+        TINY_FLOW, {key: str(value) for key, value in (FASHION | (settings or {})).items()}
+    )
     return kind.open(config, True)
 
 

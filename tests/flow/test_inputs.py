@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jssl import cli
+from jssl import cli, tasks
 from jssl.compute import Compute
 from jssl.tasks.flow import images, stored, task
 from tests.flow.conftest import FASHION, make_task, open_inputs
@@ -66,6 +66,33 @@ def test_one_image_of_the_wrong_size_is_named(photos, tmp_path, capsys, key):
 def test_a_conditional_model_needs_every_label(photos, tmp_path, capsys):
     assert "have no label" in refusal(tmp_path, capsys, {"data.path": photos / "ant", "model.num_classes": 3})
     assert open_inputs({"data.path": photos / "ant"}).config.model.num_classes == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "inner", "side", "channels", "classes"),
+    [
+        ("flow_quickstart", ".", 28, 3, 3),
+        ("flow_cifar10", ".", 32, 3, 0),
+        ("flow_cifar10_discrete", "ant", 32, 3, 0),
+        ("flow_imagenet64", ".", 64, 3, 1000),
+        ("flow_imagenet_discrete", "ant", 32, 3, 0),
+    ],
+)
+def test_a_shipped_config_takes_any_photographs_by_their_path_alone(photos, name, inner, side, channels, classes):
+    Image.new("RGB", (90, 50), "blue").save(photos / "ant" / "wide.png")
+    kind, config = tasks.load_config(name, {"data.path": str(photos / inner)})
+    config = kind.open(config, True).config
+    assert config.flow.resize
+    assert (config.model.image_size, config.data.channels, config.model.num_classes) == (side, channels, classes)
+
+
+def test_resizing_keeps_the_central_square(tmp_path):
+    pixels = np.zeros((60, 180), np.uint8)
+    pixels[:, 60:120] = 200
+    for name, image in {"wide": pixels, "tall": pixels.T}.items():
+        Image.fromarray(image).save(tmp_path / f"{name}.png")
+    drawn = make_task({"data.path": tmp_path, "flow.resize": True}).feed.group(0, 0)["images"]
+    assert drawn.shape == (2, 28, 28, 1) and (drawn == 200).all()
 
 
 def test_images_are_flipped_and_replacements_bring_their_own_labels(photos, monkeypatch):

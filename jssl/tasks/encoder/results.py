@@ -3,6 +3,7 @@
 Each unit's encoder is its moving average, at `aux.UNIT.teacher`.
 """
 
+import contextlib
 import functools
 import logging
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from jssl import data, trees, weights
+from jssl import data, files, trees, weights
 from jssl.compute import Compute
 from jssl.config import schema
 from jssl.evals import inspection, knn
@@ -64,14 +65,12 @@ def exporter(specs: Specs, by_name: bool = False) -> Exporter:
     """`by_name` gives each unit a folder of its own."""
 
     def write(state: TrainState, directory: Path) -> None:
-        # The step's folder appears only once it holds every student.
-        staging = directory.with_name(f".{directory.name}.partial") if by_name and not directory.exists() else directory
-        for unit, spec in specs.items():
-            weights.write_export(
-                staging / unit if by_name else staging, spec, trees.flatten(state.aux[unit]["teacher"])
-            )
-        if staging != directory and jax.process_index() == 0:
-            staging.rename(directory)
+        # The step's folder appears only once it holds every student. The first process alone writes.
+        is_staged = by_name and jax.process_index() == 0 and not directory.exists()
+        with files.atomic(directory) if is_staged else contextlib.nullcontext(directory) as folder:
+            for unit, spec in specs.items():
+                teacher = trees.flatten(state.aux[unit]["teacher"])
+                weights.write_export(folder / unit if by_name else folder, spec, teacher)
 
     encoders = {unit: {"prefix": f"aux.{unit}.teacher", "spec": schema.to_plain(spec)} for unit, spec in specs.items()}
     return Exporter(write, {"encoders": encoders})

@@ -19,6 +19,8 @@ class ObjectiveConfig:
     skewed_timesteps: bool = False  # Draws the time from EDM's log-normal noise levels, not uniformly.
     class_drop_prob: float = 0.2  # How often an image gets the null class, which guidance needs.
     horizontal_flips: bool = True  # Mirrors half of the training images.
+    # Cuts out each image's central square and resizes it to `model.image_size`. Otherwise other sizes are refused.
+    resize: bool = False
 
     def __post_init__(self) -> None:
         require(
