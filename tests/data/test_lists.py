@@ -96,3 +96,9 @@ def test_a_quote_that_is_never_closed_costs_no_row(stray, where, tmp_path, caplo
 def test_a_row_that_loses_its_image_is_warned_of(tmp_path, caplog):
     assert read(tmp_path, CLEAN + "in/c.png;3\n") == (NAMES, LABELS)
     assert [record.levelname for record in caplog.records if "in/c.png;3" in record.message][:1] == ["WARNING"]
+
+
+@pytest.mark.parametrize("thousand", ["1,000", "1.000", "1\u00a0000", "1'000"])
+def test_a_thousands_separator_is_no_decimal_point(thousand, tmp_path):
+    assert read(tmp_path, f"in/c.png;1\nin/c.png;{thousand}\nin/c.png;NA\n")[1] == ["1", "1000", None]
+    assert read(tmp_path, "in/c.png;0.000\nin/c.png;1.000\n")[1] == ["0", "1"]

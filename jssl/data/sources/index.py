@@ -41,6 +41,7 @@ class IndexBuilder:
         self._names, self._ends = bytearray(), array.array("q", [0])
         self._labels, self._places = array.array("i"), array.array("q")
         self._classes: dict[str | None, int] = {None: 0}
+        self._renamed: list[str | None] = []
         self._reported = time.monotonic()
 
     def __len__(self) -> int:
@@ -76,10 +77,14 @@ class IndexBuilder:
             label = label_of(self._names[self._ends[i] : self._ends[i + 1]].decode("utf-8", "surrogateescape"))
             self._labels[i] = self._classes.setdefault(label or None, len(self._classes))
 
+    def rename(self, class_of: Callable[[list[str]], list[str | None]]) -> None:
+        """Turns all labels into class names at once, for a source in which they explain each other. Call it last."""
+        self._renamed = [None, *class_of(list(filter(None, self._classes)))]
+
     def save(self, home: Path) -> "Index":
         """Writes the index into a folder of `home` that is named after its contents."""
         # macOS spells accented names in another normal form than the lists that name them.
-        met = [name and unicodedata.normalize("NFC", name) for name in self._classes]
+        met = [name and unicodedata.normalize("NFC", name) for name in self._renamed or self._classes]
         classes = sorted_classes({name for name in met if name})
         position = {name: i for i, name in enumerate(classes)}
         spellings: dict[str, str] = {}

@@ -28,6 +28,7 @@ _WATCHED_ROWS = 1000  # Of those that name no file: its disk may be mounted late
 _PATH_HEADER = re.compile(r"(image|img|video|clip|file)?[ _-]?(file)?[ _-]?(path|name)?s?", re.IGNORECASE)
 _PIXEL_SIZE_HEADER = re.compile(r"pixel[ _-]?size|mpp", re.IGNORECASE)
 _MASK = re.compile(r"(?<![a-z])(mask|label|seg|segmentation|gt|annotation)s?(?![a-z])", re.IGNORECASE)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([\s,.'’]\d{3})+")
 _NO_LABEL = {"#N/A", "N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "-"}
 _PADDING = " \t\r\n\ufeff\u00a0\u200b\x1a"
 
@@ -54,7 +55,6 @@ def open_list(path: Path, config: DataConfig, media: Media = IMAGES) -> FileSour
 def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) -> None:
     builder.watch(path)
     ignored: collections.Counter[str] = collections.Counter()
-    label_of = functools.lru_cache(maxsize=2**16)(_label)
     mention = re.compile(rf"\.({'|'.join(media.suffixes)})\b", re.IGNORECASE)
     unclosed: list[str] = []
     lost: list[list[str]] = []
@@ -71,7 +71,7 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
                 if not name.isascii():
                     name = _as_on_disk(path.parent, name)
                 if suffix(name) in media.suffixes or _is_file(path.parent, name):
-                    builder.add(name, None if layout.label is None else label_of(_cell(row, layout.label)))
+                    builder.add(name, None if layout.label is None else _cell(row, layout.label))
                     if layout.pixel_size is not None:
                         builder.extra.setdefault("pixel_sizes", {})[name] = _cell(row, layout.pixel_size)
                 elif row != layout.header:
@@ -86,6 +86,7 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
         raise UsageError(
             f"{path} cannot be read as a list after {len(builder)} entries: {error}. Check its quotes."
         ) from error
+    builder.rename(_class_names)
     builder.notes += count_note(ignored)
     if unclosed:
         builder.warnings.append(
@@ -158,6 +159,14 @@ def _split_after_path(line: str, pattern: re.Pattern[str]) -> list[str]:
     rest = (match[3] or "").strip('"“”')
     has_columns = re.fullmatch(r"[-\d.\s]+([,;].*)?", rest)
     return [match[1] or match[2] or "", *(re.split(r"[\s,;]+", rest) if has_columns else [rest])]
+
+
+def _class_names(cells: list[str]) -> list[str | None]:
+    """`1,000` and `1.000` are a thousand among whole numbers such as `999`, but one among decimals such as `0.000`."""
+    plain = [cell for cell in cells if not _THOUSANDS.fullmatch(cell)]
+    if any(cell.isdecimal() for cell in plain) and all(cell.isdecimal() or _label(cell) is None for cell in plain):
+        cells = [re.sub(r"\D", "", cell) if _THOUSANDS.fullmatch(cell) else cell for cell in cells]
+    return list(map(_label, cells))
 
 
 def _label(cell: str) -> str | None:
