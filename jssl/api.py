@@ -52,6 +52,7 @@ class TeacherPass:
     crops: Mapping[str, jax.Array]  # Normalised `global_crops` and `local_crops`, and the global ones' `masks`.
     features: Features  # `cls` is [G, C, D], and `patches` [G, C, P, D].
     _head: Callable[[str, jax.Array], jax.Array]  # The bottleneck of `dino_head` or `ibot_head`.
+    _pick: Callable[[jax.Array], jax.Array]  # The patches at a term's `_picks`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,6 +97,9 @@ class LossTerm:
     statistics: Callable[[WholeBatch], Tree] | None = None  # Found from all targets, before any loss.
     state: Tree = None  # The first value of arrays that are saved with the run, and get no gradient.
     update: Callable[[Tree, Tree], Tree] | None = None  # (state, statistics) to the next step's state.
+    # The last block skips the teacher's other patches, and the local ones, unless some term may read them all.
+    _all_patches: bool = True
+    _picks: Callable[[Mapping[str, jax.Array]], jax.Array] | None = None  # From the crops: [G, M] teacher's patches.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

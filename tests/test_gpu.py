@@ -9,7 +9,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from jssl.compute import Compute
-from jssl.models.attention import attention, padding
+from jssl.kernels.attention import attention, padding
 from jssl.models.config import BackboneConfig
 from jssl.models.views import View
 from jssl.models.vit import ViT

@@ -25,12 +25,3 @@ def masked_patches(masks_CP: jax.Array, count: int) -> MaskedPatches:
     # A stable sort puts the masked patches first, and pads with distinct unmasked ones.
     index = jnp.argsort(~masks_CP.reshape(-1), stable=True)[:count]
     return MaskedPatches(index, weights[index])
-
-
-def pick(patches_GCPD: jax.Array, index_GM: jax.Array) -> jax.Array:
-    """[G, M, D]: the masked patches of each of G groups."""
-
-    def of_group(x: jax.Array, index: jax.Array) -> jax.Array:
-        return x.reshape(-1, x.shape[-1]).at[index].get(unique_indices=True, mode="promise_in_bounds")
-
-    return jax.vmap(of_group)(patches_GCPD, index_GM)

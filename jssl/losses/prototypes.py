@@ -4,6 +4,7 @@ The teacher's targets are softmax(z·W/τ + b) for one vector b, so that only th
 kept, never a whole matrix of logits. R rows, S student views, T teacher views, E bottleneck size, K prototypes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -48,7 +49,8 @@ def sinkhorn(
     axis_name: tuple[str, ...] | str = (),
     chunk_logits: int = Compute.chunk_logits,
 ) -> Teacher:
-    """Three rounds of Sinkhorn-Knopp over the valid rows of all devices along `axis_name`."""
+    """Three rounds of Sinkhorn-Knopp (Cuturi, 2013) over the valid rows of all devices along `axis_name`, as in SwAV
+    (Caron et al., 2020, equation 5). The bias is the logarithm of its factors for the prototypes."""
     size = prototypes_EK.shape[1]
     chunks = _chunks(z_RE, size, chunk_logits), _chunks(valid_R[:, None], size, chunk_logits)
     teacher = Teacher(prototypes_EK, temperature, jnp.zeros(size))
@@ -102,16 +104,64 @@ def cross_entropy(
     teacher: Teacher,
     chunk_logits: int = Compute.chunk_logits,
 ) -> jax.Array:
-    """[R, S, T]: the loss of every student view against every teacher view of the same row."""
-
-    @jax.checkpoint
-    def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        logits_RSK = _logits(chunk[0], prototypes_EK, STUDENT_TEMPERATURE)
-        targets_RTK = jax.lax.stop_gradient(jax.nn.softmax(teacher.logits(chunk[1])))
-        agreement = [(logits_RSK * targets_RTK[:, view, None]).sum(-1) for view in range(targets_RTK.shape[1])]
-        return jax.nn.logsumexp(logits_RSK, axis=-1, keepdims=True) - jnp.stack(agreement, -1)
-
+    """[R, S, T]: the loss of every student view against every teacher view of the same row (Caron et al., "DINO", 2021,
+    equations 1 and 2)."""
     logits_per_row = student_RSE.shape[1] * prototypes_EK.shape[1]
     chunks = _chunks(student_RSE, logits_per_row, chunk_logits), _chunks(teacher_RTE, logits_per_row, chunk_logits)
-    losses = jax.lax.map(of_chunk, chunks)
+    losses = jax.lax.map(jax.checkpoint(lambda chunk: _pairs(chunk[0], prototypes_EK, chunk[1], teacher)), chunks)
     return losses.reshape(-1, *losses.shape[2:])[: len(student_RSE)]
+
+
+def _pairs(student_RSE: jax.Array, prototypes_EK: jax.Array, teacher_RTE: jax.Array, teacher: Teacher) -> jax.Array:
+    logits_RSK = _logits(student_RSE, prototypes_EK, STUDENT_TEMPERATURE)
+    targets_RTK = jax.lax.stop_gradient(jax.nn.softmax(teacher.logits(teacher_RTE)))
+    agreement = [(logits_RSK * targets_RTK[:, view, None]).sum(-1) for view in range(targets_RTK.shape[1])]
+    return jax.nn.logsumexp(logits_RSK, axis=-1, keepdims=True) - jnp.stack(agreement, -1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def total_cross_entropy(
+    student_RE: jax.Array,
+    prototypes_EK: jax.Array,
+    teacher_RE: jax.Array,
+    teacher: Teacher,
+    weights_R: jax.Array,
+    chunk_logits: int,
+) -> jax.Array:
+    """The weighted sum of the rows' losses. With the weights known, each chunk's gradient is formed while its logits
+    are at hand, and the backward pass only scales it. Only the first two arguments get gradients."""
+    losses = cross_entropy(student_RE[:, None], prototypes_EK, teacher_RE[:, None], teacher, chunk_logits)
+    return (losses.ravel() * weights_R).sum()
+
+
+def _total_with_gradients(
+    student_RE: jax.Array,
+    prototypes_EK: jax.Array,
+    teacher_RE: jax.Array,
+    teacher: Teacher,
+    weights_R: jax.Array,
+    chunk_logits: int,
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array, jax.Array]]:
+    # The vectors are float32 in a float16 run, whose gradient would underflow before the loss scale is applied.
+    matrix_EK = prototypes_EK.astype(student_RE.dtype)
+
+    def add(d_matrix: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        def total(ours: jax.Array, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+            losses = _pairs(ours[:, None], matrix, chunk[1][:, None], teacher).ravel() * chunk[2]
+            return losses.sum(), losses
+
+        (d_ours, d_more), losses = jax.grad(total, (0, 1), has_aux=True)(chunk[0], matrix_EK)
+        return d_matrix + d_more, (losses, d_ours)
+
+    chunks = [_chunks(x, matrix_EK.shape[1], chunk_logits) for x in (student_RE, teacher_RE, weights_R)]
+    d_matrix, (losses, d_student) = jax.lax.scan(add, jnp.zeros_like(matrix_EK), chunks, reverse=True)
+    losses, d_student = (jax.lax.collapse(x, 0, 2)[: len(student_RE)] for x in (losses, d_student))
+    return losses.sum(), (d_student, d_matrix, prototypes_EK)
+
+
+def _scale_gradients(_chunk_logits: int, saved: tuple[jax.Array, ...], factor: jax.Array) -> tuple:
+    d_student, d_matrix, prototypes_EK = saved
+    return (factor * d_student).astype(d_student.dtype), (factor * d_matrix).astype(prototypes_EK.dtype), *[None] * 3
+
+
+total_cross_entropy.defvjp(_total_with_gradients, _scale_gradients)

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jssl.compute import Compute
-from jssl.models import attention
-from jssl.models.layers import Linear, Norm, gelu, normal_init
+from jssl.kernels import attention
+from jssl.kernels.activations import gelu
+from jssl.models.layers import Linear, Norm, normal_init
 from jssl.trees import Tree
 
 _EPS = 1e-5
@@ -67,8 +68,7 @@ class AttentiveClassifier(nn.Module):
         (batch, length, width), remat = tokens_BND.shape, self.compute.remat
         implementation = attention.for_heads(self.compute.attention, width // self.num_heads)
         x = jnp.pad(tokens_BND, ((0, 0), (0, attention.padding(length, implementation)), (0, 0)))
-        policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable if remat == "matmuls" else None
-        block = _SelfBlock if remat == "none" else nn.remat(_SelfBlock, policy=policy)
+        block = _SelfBlock if remat == "none" else nn.remat(_SelfBlock, policy=self.compute.remat_policy)
         for index in range(self.depth - 1):
             x = block(self.num_heads, length, implementation, name=f"self{index}")(x)
         query = jnp.broadcast_to(self.param("query", normal_init, (1, 1, width)).astype(x.dtype), (batch, 1, width))

@@ -1,4 +1,4 @@
-"""DINOv3's ConvNeXt.
+"""ConvNeXt (Liu et al., 2022), as DINOv3 uses it.
 
 G groups, B images in a group, H rows, W columns, C channels, L blocks. Parameters carry the reference's names, one
 subtree a block.
@@ -15,10 +15,12 @@ import numpy as np
 
 from jssl.compute import Compute
 from jssl.errors import require
+from jssl.kernels.activations import gelu
+from jssl.kernels.dense import Affine, broadcast
 from jssl.models import layers
 from jssl.models.config import CONVNEXT_STRIDE, BackboneConfig
 from jssl.models.resize import resize_grid
-from jssl.models.views import Draws, Features, View
+from jssl.models.views import Draws, Features, View, picked
 from jssl.trees import Tree
 
 EPS = 1e-6
@@ -41,7 +43,7 @@ class Patchify(nn.Module):
         x = x_BHWC[:, : rows * size, : columns * size].reshape(batch, rows, size, columns, size * channels)
         x = x.swapaxes(2, 3).reshape(-1, size * size * channels)
         x = x @ kernel.reshape(-1, self.width).astype(x.dtype)
-        x += layers.spread(bias, x.shape, x.dtype)
+        x += broadcast(bias, x.shape, x.dtype)
         return x.reshape(batch, rows, columns, self.width)
 
 
@@ -72,7 +74,7 @@ class Depthwise(nn.Module):
         channels, dtype = x_BHWC.shape[-1], x_BHWC.dtype
         kernel = self.param("kernel", layers.normal_init, (WINDOW, WINDOW, 1, channels)).astype(dtype)
         bias = self.param("bias", nn.initializers.zeros, (channels,))
-        return layers.spread(bias, x_BHWC.shape, dtype) + jax.lax.conv_general_dilated(
+        return broadcast(bias, x_BHWC.shape, dtype) + jax.lax.conv_general_dilated(
             x_BHWC, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), feature_group_count=channels
         )
 
@@ -83,8 +85,8 @@ class Block(nn.Module):
         width = x_BHWC.shape[-1]
         gamma = self.param("gamma", nn.initializers.constant(INITIAL_GAMMA), (width,))
         y = layers.Norm(EPS, name="norm")(Depthwise(name="dwconv")(x_BHWC))
-        y = layers.Linear(width, name="pwconv2")(layers.gelu(layers.Linear(4 * width, name="pwconv1")(y)))
-        return x_BHWC + layers.scale_channels(y, gamma if weight_B is None else gamma * weight_B[:, None, None, None])
+        y = layers.Linear(width, name="pwconv2")(gelu(layers.Linear(4 * width, name="pwconv1")(y)))
+        return x_BHWC + Affine(gamma if weight_B is None else gamma * weight_B[:, None, None, None])(y)
 
 
 class ConvNeXt(nn.Module):
@@ -113,7 +115,7 @@ class ConvNeXt(nn.Module):
 
     def views(self, views: Sequence[View]) -> list[Features]:
         """Runs crops of several sizes. Masks are ignored: there is no mask token."""
-        return [self._view(view) for view in views]
+        return [picked(self._view(view), view) for view in views]
 
     @nn.nowrap
     def initial_params(self, key: jax.Array) -> Tree:
@@ -177,8 +179,7 @@ def _run_blocks(x_BHWC: jax.Array, blocks: list[Tree], weight_LB: jax.Array | No
         return output, None
 
     if compute.remat != "none":
-        policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable if compute.remat == "matmuls" else None
-        run = jax.checkpoint(run, policy=policy, prevent_cse=not compute.scan)
+        run = jax.checkpoint(run, policy=compute.remat_policy, prevent_cse=not compute.scan)
     if compute.scan:
         return jax.lax.scan(run, x_BHWC, (jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks), weight_LB))[0]
     run = jax.jit(run)  # Traced and differentiated once, then repeated.

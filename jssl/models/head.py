@@ -1,9 +1,10 @@
-"""The projection head of DINO and iBOT."""
+"""The projection head of DINO (Caron et al., 2021) and iBOT (Zhou et al., 2022)."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jssl.kernels.activations import gelu
 from jssl.models import layers
 from jssl.models.config import HeadConfig
 from jssl.trees import Tree
@@ -21,7 +22,7 @@ class Head(nn.Module):
         self.param("last_layer", lambda key: {"kernel": layers.normal_init(key, shape)})
         depth = max(config.head_nlayers, 1)
         for index in range(1, depth):
-            x = layers.gelu(layers.Linear(config.head_hidden_dim, name=f"fc{index}")(x))
+            x = gelu(layers.Linear(config.head_hidden_dim, name=f"fc{index}")(x))
         z = layers.Linear(config.head_bottleneck_dim, name=f"fc{depth}")(x).astype(jnp.float32)
         z *= jax.lax.rsqrt(jnp.maximum(jnp.square(z).sum(-1, keepdims=True), 1e-24))
         # The gradient of a softmax over so many prototypes underflows in float16.

@@ -1,4 +1,4 @@
-"""Two-dimensional rotary position embedding. G groups, B images, N tokens, H heads, E head size, P patches."""
+"""The tables of rotary position embedding (Su et al., 2021), in DINOv3's two dimensions. E head size, P patches."""
 
 import math
 
@@ -44,12 +44,3 @@ def tables(
     angles = rounded(rounded(2 * math.pi * coords)[..., None] / periods(config).astype(np.float32))
     angles = angles.reshape(*angles.shape[:-2], -1)
     return jnp.sin(angles).astype(dtype), jnp.cos(angles).astype(dtype)
-
-
-def rotate(x_GBNHE: jax.Array, sin_GNe: jax.Array, cos_GNe: jax.Array) -> jax.Array:
-    """Turns the halves (u, v) of each head into (u cos - v sin, v cos + u sin), in the tables' dtype."""
-    sin, cos = sin_GNe[:, None, :, None, None], cos_GNe[:, None, :, None, None]
-    halves = x_GBNHE.reshape(*x_GBNHE.shape[:-1], 2, -1)
-    signs = jnp.array([[-1], [1]], sin.dtype)
-    turned = halves.astype(sin.dtype) * cos + jnp.flip(halves, -2).astype(sin.dtype) * (sin * signs)
-    return turned.astype(x_GBNHE.dtype).reshape(x_GBNHE.shape)

@@ -19,7 +19,8 @@ from jssl.compute import Compute
 from jssl.config.run import require_positive
 from jssl.config.schema import settings
 from jssl.errors import require
-from jssl.models import attention, layers
+from jssl.kernels import attention
+from jssl.kernels.dense import broadcast
 from jssl.trees import Tree
 
 _EPS = 1e-5
@@ -89,7 +90,7 @@ class Conv(nn.Module):
         else:
             kernel = kernel.reshape(self.size, self.size, -1, self.features)
             y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
-        y += layers.spread(self.param("bias", _later, (self.features,)), y.shape, y.dtype)
+        y += broadcast(self.param("bias", _later, (self.features,)), y.shape, y.dtype)
         return y.reshape(*x.shape[:-1], self.features)
 
 

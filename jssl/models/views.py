@@ -1,6 +1,7 @@
 """What goes into a backbone and what comes out.
 
-G groups, B images of one size in a group, K of them kept by stochastic depth, L blocks, P patches, D width.
+G groups, B images of one size in a group, K of them kept by stochastic depth, L blocks, P patches, M of a
+group's patches picked, D width.
 """
 
 from typing import NamedTuple
@@ -26,6 +27,8 @@ class View:
     masks_GBP: jax.Array | None = None
     draws: Draws = struct.field(default_factory=Draws)
     is_local: bool = struct.field(pytree_node=False, default=False)  # A student's local crops in training.
+    # If only some patches will be used: their indices into each group's B·P. `Features.patches` is then [G, M, D].
+    picks_GM: jax.Array | None = None
 
 
 class Features(NamedTuple):
@@ -34,3 +37,16 @@ class Features(NamedTuple):
     cls: jax.Array  # [..., D]
     storage: jax.Array  # [..., storage tokens, D]
     patches: jax.Array  # [..., P, D], row by row
+
+
+def pick(tokens_GBND: jax.Array, index_GM: jax.Array) -> jax.Array:
+    """[G, M, D]: distinct tokens of each group."""
+
+    def of_group(x: jax.Array, index: jax.Array) -> jax.Array:
+        return x.reshape(-1, x.shape[-1]).at[index].get(unique_indices=True, mode="promise_in_bounds")
+
+    return jax.vmap(of_group)(tokens_GBND, index_GM)
+
+
+def picked(features: Features, view: View) -> Features:
+    return features if view.picks_GM is None else features._replace(patches=pick(features.patches, view.picks_GM))

@@ -1,4 +1,4 @@
-"""DINOv3's vision transformer, and DINOv2's.
+"""The vision transformer of DINOv3 (Siméoni et al., 2025) and DINOv2, with registers (Darcet et al., 2024).
 
 G groups, B images in a group, N tokens, P patches, D width, L blocks. Parameters carry the reference's names, with
 all blocks stacked on a leading axis.
@@ -6,7 +6,7 @@ all blocks stacked on a leading axis.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -15,12 +15,16 @@ import jax.numpy as jnp
 
 from jssl import sharding, trees
 from jssl.compute import Compute
-from jssl.models import attention, layers, rope
+from jssl.kernels import self_attention
+from jssl.kernels.dense import broadcast
+from jssl.models import layers, rope
 from jssl.models.block import Block, BlockInputs, make_norm
 from jssl.models.config import BackboneConfig
 from jssl.models.resize import resize_grid
-from jssl.models.views import Draws, Features, View
+from jssl.models.views import Draws, Features, View, pick
 from jssl.trees import Tree
+
+Layer = tuple[Tree, list[Draws]]  # One block's weights, and its draws for each view.
 
 
 class PatchEmbedding(nn.Module):
@@ -45,7 +49,7 @@ class PatchEmbedding(nn.Module):
         x = images_GBHWC[..., : rows * patch, : columns * patch, :].reshape(-1, rows, patch, columns, patch * channels)
         x = x.swapaxes(2, 3).reshape(-1, patch * patch * channels)
         x = x @ proj["kernel"].reshape(-1, self.width).astype(x.dtype)
-        x += layers.spread(proj["bias"], x.shape, x.dtype)
+        x += broadcast(proj["bias"], x.shape, x.dtype)
         return x.reshape(*leading, rows * columns, self.width)
 
 
@@ -116,10 +120,6 @@ class ViT(nn.Module):
         return jax.vmap(draw_group, out_axes=1)(keys_G)
 
     @nn.nowrap
-    def _attention(self) -> str:
-        return attention.for_heads(self.compute.attention, self.config.head_dim)
-
-    @nn.nowrap
     def _grid(self, view: View) -> tuple[int, int]:
         height, width = view.images_GBHWC.shape[2:4]
         return height // self.config.patch_size, width // self.config.patch_size
@@ -130,7 +130,7 @@ class ViT(nn.Module):
 
     @nn.nowrap
     def _init_stack(self, key: jax.Array) -> Tree:
-        block = Block(self.config, "xla", parent=None)
+        block = Block(self.config, Compute(), parent=None)
         inputs = [jnp.zeros((1, 1, 1, self.config.width))], [BlockInputs(None, None)], [1]
         return jax.vmap(lambda key: block.init(key, *inputs)["params"])(jax.random.split(key, self.config.n_blocks))
 
@@ -139,7 +139,7 @@ class ViT(nn.Module):
         config, dtype = self.config, self.compute.dtype
         x = self.patch_embed(view.images_GBHWC.astype(dtype))
         if view.masks_GBP is not None:
-            x = jnp.where(view.masks_GBP[..., None], layers.spread(self.mask_token, x.shape, dtype), x)
+            x = jnp.where(view.masks_GBP[..., None], broadcast(self.mask_token, x.shape, dtype), x)
         prefix = self.cls_token
         if side := config.pos_embed_table_size:
             table = self.pos_embed[0, 1:].reshape(side, side, -1)
@@ -148,11 +148,9 @@ class ViT(nn.Module):
             x, prefix = (x + table.reshape(-1, config.width)).astype(dtype), prefix + self.pos_embed[:, :1]
         if config.n_storage_tokens:
             prefix = jnp.concatenate([prefix, self.storage_tokens], axis=1)
-        prefix = layers.spread(prefix, (*x.shape[:2], *prefix.shape[1:]), dtype)
-        padding = jnp.zeros(
-            (*x.shape[:2], attention.padding(self._length(view), self._attention()), config.width), dtype
-        )
-        return jnp.concatenate([prefix, x, padding], axis=2)
+        prefix = broadcast(prefix, (*x.shape[:2], *prefix.shape[1:]), dtype)
+        extra = self_attention.padding(self.compute, self._length(view), config.head_dim)
+        return jnp.concatenate([prefix, x, jnp.zeros((*x.shape[:2], extra, config.width), dtype)], axis=2)
 
     @nn.nowrap
     def _rope_tables(self, view: View, draws: Draws, tokens: int) -> tuple[jax.Array, jax.Array] | None:
@@ -166,34 +164,63 @@ class ViT(nn.Module):
         return jax.lax.optimization_barrier((jnp.pad(sin, widths), jnp.pad(cos, widths, constant_values=1)))
 
     def _run_blocks(self, xs: list[jax.Array], views: Sequence[View], start: int, stop: int) -> list[jax.Array]:
-        block, lengths = Block(self.config, self._attention(), parent=None), [self._length(view) for view in views]
+        block, lengths = Block(self.config, self.compute, parent=None), [self._length(view) for view in views]
 
-        def run(xs: list[jax.Array], layer: tuple[Tree, list[Draws]]) -> tuple[list[jax.Array], None]:
+        def run(xs: list[jax.Array], layer: Layer, last: bool = False) -> tuple[list[jax.Array], None]:
             params, draws = layer
             inputs = [
                 BlockInputs(drawn.kept_LG2K, self._rope_tables(view, drawn, x.shape[2]))
                 for x, view, drawn in zip(xs, views, draws, strict=True)
             ]
+            for index, view in enumerate(views):
+                if last and self._narrows(view):
+                    inputs[index] = inputs[index]._replace(narrow=functools.partial(self._narrow, view))
             output: Any = block.apply({"params": sharding.gather(params)}, xs, inputs, lengths)
             return output, None
 
-        if self.compute.remat != "none":
-            policy = (
-                jax.checkpoint_policies.dots_with_no_batch_dims_saveable if self.compute.remat == "matmuls" else None
-            )
-            run = jax.checkpoint(run, policy=policy, prevent_cse=not self.compute.scan)
+        def with_remat(function: Callable[..., Any]) -> Callable[..., Any]:
+            if self.compute.remat == "none":
+                return function
+            return jax.checkpoint(function, policy=self.compute.remat_policy, prevent_cse=not self.compute.scan)
+
         stack = jax.tree.map(lambda x: x[start:stop], (self.stack.value, [view.draws for view in views]))
         if self.compute.scan:
-            return jax.lax.scan(run, xs, stack)[0]
+            return jax.lax.scan(with_remat(run), xs, stack)[0]
         leaves, structure = jax.tree.flatten(stack)
-        run = jax.jit(run)  # Traced and differentiated once, then repeated.
-        for layer in zip(*map(jnp.unstack, leaves), strict=True):
-            xs, _ = run(xs, jax.tree.unflatten(structure, layer))
+        runs = [jax.jit(with_remat(run))] * (stop - start)  # Traced and differentiated once, then repeated.
+        if any(map(self._narrows, views)):
+            runs[-1] = jax.jit(with_remat(functools.partial(run, last=True)))
+        for function, *layer in zip(runs, *map(jnp.unstack, leaves), strict=True):
+            xs, _ = function(xs, jax.tree.unflatten(structure, layer))
         return xs
 
+    @nn.nowrap
+    def _narrows(self, view: View) -> bool:
+        """Whether the last block's projection and feed-forward layer run only on the tokens that will be used. A scan
+        has one body for all blocks, and stochastic depth needs as many tokens from every image."""
+        if view.picks_GM is None or self.compute.scan:
+            return False
+        return not view.picks_GM.size or view.draws.kept_LG2K is None
+
+    @nn.nowrap
+    def _narrow(self, view: View, x_GBND: jax.Array) -> jax.Array:
+        """Without picks, each image's prefix. With them [G, 1, tokens, D]: all prefixes, and then the picks."""
+        assert view.picks_GM is not None
+        prefix, patches = 1 + self.config.n_storage_tokens, math.prod(self._grid(view))
+        if not view.picks_GM.size:
+            return x_GBND[:, :, :prefix]
+        index_GM = view.picks_GM // patches * x_GBND.shape[2] + prefix + view.picks_GM % patches
+        return jnp.concatenate([jax.lax.collapse(x_GBND[:, :, :prefix], 1, 3), pick(x_GBND, index_GM)], 1)[:, None]
+
     def _features(self, x_ND: jax.Array, view: View, norm: bool) -> Features:
-        config = self.config
-        prefix, patches = jnp.split(x_ND[..., : self._length(view), :], [1 + config.n_storage_tokens], axis=-2)
+        config, count = self.config, 1 + self.config.n_storage_tokens
+        if self._narrows(view):
+            groups, batch = view.images_GBHWC.shape[:2]
+            prefix, patches = jnp.split(jax.lax.collapse(x_ND, 1, 3), [batch * count], axis=1)
+            prefix = prefix.reshape(groups, batch, count, -1)
+        else:
+            prefix, patches = jnp.split(x_ND[..., : self._length(view), :], [count], axis=-2)
+            patches = patches if view.picks_GM is None else pick(patches, view.picks_GM)
         if norm:
             prefix_norm = self.cls_norm if config.untie_cls_and_patch_norms else self.norm
             if view.is_local and config.untie_global_and_local_cls_norm:

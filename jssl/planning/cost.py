@@ -5,20 +5,23 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jssl.planning import traffic
 from jssl.planning.collectives import Collective, as_collective
 from jssl.planning.gpus import Gpu
 from jssl.planning.hlo import Computation, Instruction, Module
-from jssl.trainer.flops import ATTENTION_PRODUCTS
+from jssl.trainer.flops import ATTENTION_PRODUCTS, PallasCost
 
 logger = logging.getLogger(__name__)
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "add-dependency"}
 _CALLING = {"call": "to_apply", "async-start": "calls", "fusion-start": "calls", "call-start": "to_apply"}
-_PLUMBING = re.compile(r"(p?jit|vmap)\(.*\)|shard_map|while|body|cond|closed_call|checkpoint|custom_[vj]\w+")
+_PALLAS = re.compile(r"xla\.gpu\.triton|triton_kernel_call|mosaic_gpu")
+_PLUMBING = re.compile(
+    r"(p?jit|vmap)\(.*\)|shard_map|while|body|cond|closed_call|checkpoint|pallas_call|custom_[vj]\w+"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +36,17 @@ class Kernel:
     bits: int = 16  # Of the operands of its products.
     collective: Collective | None = None
     own_name: str = ""
+    is_pallas: bool = False
 
     def seconds(self, gpu: Gpu) -> float:
-        """The roofline of all its calls. Tensor cores run fp8 at twice, and TF32 at half, their 16-bit rate."""
-        rate = gpu.flops * 16 / max(self.bits, 8 if gpu.has_fp8 else 16)
+        """The roofline of all its calls. Tensor cores run TF32 at half their 16-bit rate."""
+        rate = gpu.fp8_flops if self.bits == 8 and gpu.fp8_flops else gpu.flops * 16 / max(self.bits, 16)
         return self.calls * max(self.flops / rate, self.bytes / gpu.bandwidth)
 
 
-def kernels(module: Module) -> list[Kernel]:
-    return list(_walk(module, module.entry, 1))
+def kernels(module: Module, pallas: Collection[PallasCost] = ()) -> list[Kernel]:
+    """`pallas` is from the same program as it was traced."""
+    return list(_walk(module, module.entry, 1, pallas))
 
 
 def by_scope(found: Sequence[Kernel], gpu: Gpu) -> list[dict[str, Any]]:
@@ -62,7 +67,7 @@ def by_scope(found: Sequence[Kernel], gpu: Gpu) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -row["seconds"])
 
 
-def _walk(module: Module, computation: Computation, calls: int) -> Iterator[Kernel]:
+def _walk(module: Module, computation: Computation, calls: int, pallas: Collection[PallasCost]) -> Iterator[Kernel]:
     def inside(instruction: Instruction, *keys: str) -> list[Computation]:
         return [module.computations[name] for key in keys for name in instruction.called(key)]
 
@@ -72,16 +77,32 @@ def _walk(module: Module, computation: Computation, calls: int) -> Iterator[Kern
             if not (trips := instruction.find(r'"known_trip_count": ?\{"n": ?"(\d+)"')):
                 logger.warning("The length of a loop in %s depends on the data. It counts once.", _scope(instruction))
             for part in inside(instruction, "condition", "body"):
-                yield from _walk(module, part, calls * int(trips or 1))
+                yield from _walk(module, part, calls * int(trips or 1), pallas)
         elif opcode == "conditional":
             branches = inside(instruction, "branch_computations", "true_computation", "false_computation")
-            options = [list(_walk(module, branch, calls)) for branch in branches]
+            options = [list(_walk(module, branch, calls, pallas)) for branch in branches]
             yield from max(options, key=lambda option: sum(kernel.calls * kernel.bytes for kernel in option))
         elif opcode in _CALLING:
-            yield from _walk(module, inside(instruction, _CALLING[opcode])[0], calls)
+            yield from _walk(module, inside(instruction, _CALLING[opcode])[0], calls, pallas)
         elif not _is_free(instruction):
             fused = inside(instruction, "calls")[0] if opcode == "fusion" else None
-            yield _kernel(instruction, fused, calls, module.devices)
+            kernel = _kernel(instruction, fused, calls, module.devices)
+            yield _with_pallas_cost(kernel, instruction, pallas) if _PALLAS.search(_target(instruction)) else kernel
+
+
+def _with_pallas_cost(kernel: Kernel, call: Instruction, pallas: Collection[PallasCost]) -> Kernel:
+    shapes = tuple(array.shape for x in (*call.operands, call) for array in x.arrays)
+    names = re.split(r"[/()]", call.find(r'op_name="([^";]*)'))
+    # Mosaic GPU may add operands and results of its own, after the others.
+    same = (x for x in pallas if x.name in names and not collections.Counter(x.shapes) - collections.Counter(shapes))
+    if not (
+        known := max(same, key=lambda x: (x.shapes == shapes, len(x.shapes), x.name != "pallas_call"), default=None)
+    ):
+        logger.warning("The Pallas call in %s is not in the traced program. Its FLOPs are left out.", kernel.scope)
+        return kernel
+    kind = "attention" if "attention" in known.name else "matrix products" if known.flops else "other"
+    figures = {"flops": known.flops, "bytes": known.bytes, "bits": call.operands[0].arrays[0].bits}
+    return dataclasses.replace(kernel, name=known.name, kind=kind, is_pallas=True, **figures)
 
 
 def _is_free(instruction: Instruction) -> bool:

@@ -9,7 +9,7 @@ import jax
 
 from jssl.planning import cost, hlo
 from jssl.planning.gpus import Gpu, Target
-from jssl.trainer import batches
+from jssl.trainer import batches, flops
 from jssl.trainer.program import Program
 from jssl.trees import Tree
 
@@ -37,18 +37,20 @@ def compiled_memory(program: Program, step: int) -> Memory:
 
 
 def kernels_of(program: Program, step: int) -> list[cost.Kernel]:
-    return cost.kernels(hlo.parse(program.compiled(step).as_text() or ""))
+    module = hlo.parse(program.compiled(step).as_text() or "")
+    return cost.kernels(module, flops.pallas_costs(program.trace(step).jaxpr))
 
 
 def roofline(kernels: Sequence[cost.Kernel], gpu: Gpu) -> dict[str, Any]:
     by_kind = dict.fromkeys(("matrix products", "attention", "collectives", "other"), 0.0)
     for kernel in kernels:
         by_kind[kernel.kind] += kernel.seconds(gpu)
+    used = {"pallas" if kernel.is_pallas else "cudnn" for kernel in kernels if kernel.kind == "attention"}
     return {
         "matmul_tflop": sum(kernel.calls * kernel.flops for kernel in kernels) / 1e12,
         "memory_traffic_gb": sum(kernel.calls * kernel.bytes for kernel in kernels) / 1e9,
         "kernel_calls": sum(kernel.calls for kernel in kernels),
-        "attention": "cudnn" if by_kind["attention"] else "xla",
+        "attention": " and ".join(sorted(used)) or "xla",
         "roofline_seconds": sum(by_kind.values()),
         "roofline_seconds_by_kind": by_kind,
     }

@@ -26,13 +26,10 @@ class Gpu:
     l2_mib: int
     memory: int
     flops: float  # Dense, 16-bit.
+    fp8_flops: float | None = None
     bandwidth: float
     nvlink: float  # In one direction.
     network: float  # One card for each GPU, as in NVIDIA's own nodes.
-
-    @property
-    def has_fp8(self) -> bool:
-        return self.capability >= 9
 
 
 _H100 = Gpu(
@@ -43,6 +40,7 @@ _H100 = Gpu(
     l2_mib=50,
     memory=84_942_979_072,
     flops=790e12,
+    fp8_flops=1400e12,  # The best that has been published, which is 71% of the data sheet's.
     bandwidth=3e12,
     nvlink=360e9,
     network=40e9,
@@ -123,7 +121,8 @@ def described_hardware(target: Target) -> Hardware:
         devices = topologies.get_topology_desc(platform="cuda", target_config=description, topology=topology).devices
     except NotImplementedError:
         devices = jax.devices("cpu")[:1] * target.size
-    return Hardware(devices, target.per_node, target.usable_memory, is_gpu=True, has_bf16=True, real=False)
+    memory, capability = target.usable_memory, target.gpu.capability
+    return Hardware(devices, target.per_node, memory, is_gpu=True, has_bf16=True, real=False, capability=capability)
 
 
 def can_compile(hardware: Hardware) -> bool:

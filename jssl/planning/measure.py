@@ -31,6 +31,7 @@ def settings_of(program: Program) -> dict[str, Any]:
         "dtype": jnp.dtype(layout.compute.dtype).name,
         "remat": layout.compute.remat,
         "scan_layers": layout.compute.scan,
+        "kernels": dict(layout.compute.kernels),
     }
 
 

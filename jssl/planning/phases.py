@@ -1,12 +1,8 @@
 """Finds the programs that a run uses, such as one for each resolution, and the costliest of them."""
 
-import collections
-import random
 from typing import NamedTuple
 
 from jssl.trainer.program import Program
-
-SAMPLED_STEPS = 2000
 
 
 class Phase(NamedTuple):
@@ -17,13 +13,8 @@ class Phase(NamedTuple):
 
 def find_phases(program: Program) -> list[Phase]:
     """Costliest first. Each is traced, but none is compiled."""
-    run = range(program.config.train.start, program.config.train.end)
-    # At random, because even steps could miss a phase that recurs with their period.
-    sample = sorted({run[0], run[-1], *random.Random(0).sample(run, min(len(run), SAMPLED_STEPS))})
-    steps_of = collections.defaultdict(list)
-    for step in sample:
-        steps_of[program.task.phase(step)].append(step)
-    phases = [Phase(steps[0], len(steps) / len(sample), program.matmul_flops(steps[0])) for steps in steps_of.values()]
+    sampled = program.sampled_phases()
+    phases = [Phase(x[0], len(x) / sum(map(len, sampled)), program.matmul_flops(x[0])) for x in sampled]
     return sorted(phases, key=lambda phase: -phase.matmul_flops)
 
 

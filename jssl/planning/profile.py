@@ -15,8 +15,8 @@ from jssl.planning.gpus import Gpu
 # By kernel name. The first match counts.
 _KINDS = {
     "collectives": r"nccl|all[-_](gather|reduce|to)|reduce[-_]scatter|collective|^psum|^pmax",
-    "attention": r"sdpa|fmha|flash|cudnn.*(dot_do_o|convert_dq)",
-    "matrix products": r"gemm|gemv|nvjet|cutlass|xmma|cublas|splitk|convol|conv2d|conv_general|^dot|ynn_fusion",
+    "attention": r"jssl_attention|sdpa|fmha|flash|cudnn.*(dot_do_o|convert_dq)",
+    "matrix products": r"jssl_activ|gem[mv]|nvjet|cutlass|xmma|cublas|splitk|conv(ol|2d|_general)|^dot|ynn_fusion",
     "other": "",
 }
 _CONTROL_FLOW = re.compile(r"(while|call|cond|conditional|closed_call)\b")  # On a CPU, these span their contents.

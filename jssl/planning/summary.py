@@ -78,7 +78,8 @@ def _estimates(plan: Plan) -> Rows:
         return
     yield "Memory traffic", f"{figure(plan['memory_traffic_gb'])} GB, in {plan['kernel_calls']:,} kernel calls"
     yield "Collectives", _collectives(plan)
-    yield "Attention", {"cudnn": "cuDNN's fused kernel", "xla": "XLA's own operations"}[plan["attention"]]
+    names = {"cudnn": "cuDNN's fused kernel", "pallas": "jssl's own kernel", "xla": "XLA's own operations"}
+    yield "Attention", " and ".join(names[name] for name in plan["attention"].split(" and "))
     kinds = ", ".join(f"{kind} {figure(x)}" for kind, x in plan["roofline_seconds_by_kind"].items() if x)
     yield "Roofline", f"{figure(plan['roofline_seconds'])} s ({kinds})"
     speed = f"{figure(plan['estimated_images_per_second'])} images/s over all GPUs"

@@ -32,10 +32,11 @@ def shorten(text: str, length: int) -> str:
 
 def settings(report: Mapping[str, Any]) -> str:
     chosen = report["settings"]
+    kernels = f", kernels {' '.join(chosen['kernels'])}" * bool(chosen["kernels"])
     return (
         f"batch {chosen['batch_size']} as {chosen['micro_steps']} x {chosen['micro_batch_size']} on each device, "
         f"groups of {chosen['group_size']}, fsdp {chosen['fsdp']}, {chosen['dtype']}, remat {chosen['remat']}, "
-        f"{'scanned' if chosen['scan_layers'] else 'unrolled'}"
+        f"{'scanned' if chosen['scan_layers'] else 'unrolled'}{kernels}"
     )
 
 

@@ -1,10 +1,12 @@
 """The matrix FLOPs of a traced function, and the peak rates of GPUs. A multiply and an add are two FLOPs."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import core
 from jax.interpreters import partial_eval
+
+from jssl.kernels.declaration import equations
 
 # NVIDIA's figures for dense 16-bit products, in TFLOP/s, by a part of the device's name. The first match counts.
 _PEAK_TFLOPS = {
@@ -34,6 +36,10 @@ def matmul_flops(closed: Any) -> int:
 
     Shapes inside `shard_map` are one device's, and so is the count. A `while` counts once, a `cond` its dearest branch.
     """
+    return _count(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))[0])
+
+
+def _count(whole: core.Jaxpr) -> int:
     known: dict[Any, int] = {}  # Unrolled blocks share one jaxpr.
 
     def count(jaxpr: Any) -> int:
@@ -42,12 +48,36 @@ def matmul_flops(closed: Any) -> int:
         return known[jaxpr]
 
     def of_equation(equation: Any) -> int:
+        if equation.primitive.name == "pallas_call":
+            return _pallas_cost(equation).flops
         inner = [count(jaxpr) for jaxpr in core.jaxprs_in_params(equation.params)]
         if equation.primitive.name == "scan":
             return int(equation.params["length"]) * sum(inner)
         return max(inner) if equation.primitive.name == "cond" else sum(inner) + _own_flops(equation)
 
-    return count(partial_eval.dce_jaxpr(closed.jaxpr, [True] * len(closed.jaxpr.outvars))[0])
+    return count(whole)
+
+
+class PallasCost(NamedTuple):
+    name: str
+    shapes: tuple[tuple[int, ...], ...]  # Of the operands, and then the results.
+    flops: int
+    bytes: int
+
+
+def pallas_costs(closed: core.ClosedJaxpr) -> set[PallasCost]:
+    """Of each distinct Pallas call. The compiled program holds only its name and shapes."""
+    return {_pallas_cost(x) for x in equations([closed]) if x.primitive.name == "pallas_call"}
+
+
+def _pallas_cost(equation: core.JaxprEqn) -> PallasCost:
+    """What the call declares, or else the products of all its programs, and each operand and result once."""
+    params, arrays = equation.params, [variable.aval for variable in (*equation.invars, *equation.outvars)]
+    name, shapes = params["name"] or "pallas_call", tuple(array.shape for array in arrays)
+    if declared := params["cost_estimate"]:
+        return PallasCost(name, shapes, declared.flops, declared.bytes_accessed)
+    programs = math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
+    return PallasCost(name, shapes, programs * _count(params["jaxpr"]), sum(x.size * x.dtype.itemsize for x in arrays))
 
 
 def _own_flops(equation: Any) -> int:

@@ -1,7 +1,10 @@
 """A task made concrete for some hardware: the state's shapes and places, and the compiled steps."""
 
+import collections
+import copy
 import functools
 import logging
+import random
 import time
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -9,8 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from jssl import sharding
+from jssl.compute import Compute, Record
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
 from jssl.task import Group, Inputs, TrainState
@@ -21,6 +26,7 @@ from jssl.trainer.step import INITIAL_LOSS_SCALE, Step, root_key
 
 logger = logging.getLogger(__name__)
 
+SAMPLED_STEPS = 2000
 N_SIGNALS = 2  # A request to stop, and the seconds spent waiting for data.
 
 
@@ -29,11 +35,22 @@ def flat_state(state: TrainState) -> dict[str, Any]:
 
 
 class Program:
-    def __init__(self, inputs: Inputs, config: RunConfig, hardware: Hardware, stored_group: int | None = None) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        config: RunConfig,
+        hardware: Hardware,
+        stored_group: int | None = None,
+        stored_kernels: Record | None = None,
+    ) -> None:
+        """What is `stored` is from the run that is resumed."""
         self.inputs, self.hardware = inputs, hardware
-        self.config = config = _resolve(config, inputs.n_images, len(hardware.devices), stored_group)
-        compute = choose_compute(config, hardware)
-        self.task = task = inputs.build(config, compute, len(hardware.devices))
+        self.config = _resolve(config, inputs.n_images, len(hardware.devices), stored_group)
+        self._build(choose_compute(self.config, hardware, self.trace_phases, stored_kernels))
+
+    def _build(self, compute: Compute) -> None:
+        config, hardware = self.config, self.hardware
+        self.task = task = self.inputs.build(config, compute, len(hardware.devices))
         self._init_weights = jax.jit(lambda: task.objective.init(root_key(config.train.seed, 0)))
         params, _ = jax.eval_shape(self._init_weights)
         self.optimizers = {unit: task.objective.optimizer(unit, tree) for unit, tree in params.items()}
@@ -44,6 +61,26 @@ class Program:
         self._traced: dict[Hashable, jax.stages.Traced] = {}
         self._matmul_flops: dict[Hashable, int] = {}
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
+
+    def trace_phases(self, compute: Compute) -> list[core.ClosedJaxpr]:
+        """The run's programs with another Compute, which leaves this object as it is."""
+        other, before = copy.copy(self), logging.root.manager.disable
+        logging.disable(logging.WARNING)  # The task's remarks belong to the build that will run.
+        try:
+            other._build(compute)
+            return [other.trace(steps[0]).jaxpr for steps in other.sampled_phases()] if other.optimizers else []
+        finally:
+            logging.disable(before)
+
+    def sampled_phases(self) -> list[list[int]]:
+        """A sample of the run's steps, with those that share a program together."""
+        run = range(self.config.train.start, self.config.train.end)
+        # At random, because even steps could miss a phase that recurs with their period.
+        sample = sorted({run[0], run[-1], *random.Random(0).sample(run, min(len(run), SAMPLED_STEPS))})
+        steps_of = collections.defaultdict(list)
+        for step in sample:
+            steps_of[self.task.phase(step)].append(step)
+        return list(steps_of.values())
 
     @property
     def processes_per_node(self) -> int:

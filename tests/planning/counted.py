@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jssl import cli
-from jssl.models.attention import attention
+from jssl.kernels.attention import attention
 
 TOY = str(Path(__file__).with_name("toy.py"))
 L, B, N, H, E = 3, 4, 16, 2, 32

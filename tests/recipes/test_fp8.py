@@ -5,7 +5,7 @@ import pytest
 
 from jssl.compute import Compute
 from jssl.errors import UsageError
-from jssl.models import fp8
+from jssl.kernels import fp8
 from jssl.models.backbone import make_backbone
 from jssl.models.config import BackboneConfig
 

@@ -26,7 +26,7 @@ from jssl.api import LossTerm, StudentPass, TeacherPass, WholeBatch
 from jssl.losses import dino, prototypes
 from jssl.losses.koleo import feature_spread, koleo
 from jssl.models import head
-from jssl.models.views import View
+from jssl.models.views import View, pick
 from jssl.schedules import Schedule
 from jssl.sharding import AXES
 from jssl.task import Clock, Feed, Group, Losses, Metrics, Objective, Params, Update, metric_prefix
@@ -70,8 +70,15 @@ def objective(students: Mapping[str, Student], frozen: FrozenTeacher | None, fee
         def of_micro_batch(batch_G: Group) -> Tree:
             crops = jax.vmap(feed.on_device)(batch_G)
             images = frozen.adapt(crops["global_crops"]) if frozen else crops["global_crops"]
-            (features,) = network.features(weights, [View(images)])
-            teacher = TeacherPass(crops=crops, features=features, _head=functools.partial(network.bottleneck, weights))
+            picks = {term._picks for term in terms.values() if term._picks}
+            needs_all = len(picks) != 1 or any(term._all_patches and term.targets for term in terms.values())
+            (features,) = network.features(weights, [View(images, picks_GM=None if needs_all else picks.pop()(crops))])
+            teacher = TeacherPass(
+                crops=crops,
+                features=features,
+                _head=functools.partial(network.bottleneck, weights),
+                _pick=lambda index_GM: pick(features.patches, index_GM) if needs_all else features.patches,
+            )
             once = functools.cache(lambda targets: targets(teacher))
             return {key: once(term.targets) for key, term in terms.items() if term.targets}
 
@@ -147,9 +154,11 @@ def _forward(student: Student, params: Tree, own: Tree, crops: Group, keys_G: ja
     global_keys, local_keys = jax.vmap(jax.random.split, out_axes=1)(keys_G)
     # A distilled student sees everything. The masks still choose the patches of the iBOT term.
     masks = None if student.config.distillation.enabled else crops["masks"]
+    needs_all = any(term._all_patches for term in student.terms.values())
+    picks = None if needs_all else jnp.zeros((len(local_crops), 0), int)
     views = [
         View(global_crops, masks, network.backbone.draw(global_keys, global_crops.shape[1])),
-        View(local_crops, None, network.backbone.draw(local_keys, local_crops.shape[1]), is_local=True),
+        View(local_crops, None, network.backbone.draw(local_keys, local_crops.shape[1]), is_local=True, picks_GM=picks),
     ]
     with jax.named_scope("student"):
         global_features, local_features = network.features(params, views)
@@ -176,18 +185,20 @@ def paper_terms(
 ) -> dict[str, LossTerm]:
     chunk, temperature = network.backbone.compute.chunk_logits, schedules["teacher_temp"]
     masks = data.MaskConfig(**{key: getattr(config.ibot, key) for key in vars(data.MaskConfig())})
+    term = functools.partial(LossTerm, _all_patches=False)
     terms = {
-        "dino": LossTerm(
+        "dino": term(
             targets=_cls_targets,
             statistics=_sinkhorn("dino_head", temperature, chunk),
             loss=functools.partial(_dino, config, schedules["dino_local_loss_weight"], chunk),
         ),
-        "koleo": LossTerm(
+        "koleo": term(
             loss=functools.partial(_koleo, config, recipe.koleo_set_size(config, n_devices)),
             weight=2 * config.dino.koleo_loss_weight,  # The reference sums over the two global views.
         ),
-        "ibot": LossTerm(
-            targets=_patch_targets(masks),
+        "ibot": term(
+            targets=_patch_targets(masks)[0],
+            _picks=_patch_targets(masks)[1],
             statistics=_sinkhorn("ibot_head", temperature, chunk),
             loss=functools.partial(_ibot, chunk),
             weight=config.ibot.loss_weight,
@@ -198,6 +209,7 @@ def paper_terms(
             targets=_all_patches if config.gram.ema_teacher else None,
             loss=functools.partial(_gram, config, network),
             weight=schedules["gram_loss_weight"],
+            _all_patches=config.gram.ema_teacher,
         )
     return terms
 
@@ -248,28 +260,30 @@ def _dino(config: DinoConfig, local_weight: Schedule, chunk: int, student: Stude
 
 
 @functools.cache
-def _patch_targets(masks: data.MaskConfig) -> Callable[[TeacherPass], Tree]:
-    def targets(teacher: TeacherPass) -> Tree:
-        _, n_crops, n_patches = teacher.crops["masks"].shape
+def _patch_targets(masks: data.MaskConfig) -> tuple[Callable[[TeacherPass], Tree], Callable[..., jax.Array]]:
+    """The targets of the masked patches, and their indices."""
+
+    def masked(crops: Mapping[str, jax.Array]) -> dino.MaskedPatches:
+        _, n_crops, n_patches = crops["masks"].shape
         count = int(data.mask_counts(masks, n_crops // 2, n_patches).sum())
-        index_GM, weight_GM = jax.vmap(lambda x: dino.masked_patches(x, count))(teacher.crops["masks"])
-        z_GME = (
-            teacher._head("ibot_head", dino.pick(teacher.features.patches, index_GM)) if count else weight_GM[..., None]
-        )
+        return jax.vmap(lambda x: dino.masked_patches(x, count))(crops["masks"])
+
+    def targets(teacher: TeacherPass) -> Tree:
+        index_GM, weight_GM = masked(teacher.crops)
+        z_GME = teacher._head("ibot_head", teacher._pick(index_GM)) if index_GM.size else weight_GM[..., None]
         return {"z": z_GME, "weight": weight_GM, "index": index_GM}
 
-    return targets
+    return targets, lambda crops: masked(crops).index_M
 
 
 def _ibot(chunk: int, student: StudentPass) -> Term:
     """Each masked patch predicts the teacher's token for it (Zhou et al., "iBOT", 2022, equation 3)."""
     targets, value = student.targets, jnp.float32(0)
     if student.statistics is not None:
-        z_GME = student._head("ibot_head", dino.pick(student.global_features.patches, targets["index"]))
-        ours, theirs = (z.reshape(-1, 1, z.shape[-1]) for z in (z_GME, targets["z"]))
+        z_GME = student._head("ibot_head", pick(student.global_features.patches, targets["index"]))
+        ours, theirs, shares = (jax.lax.collapse(x, 0, 2) for x in (z_GME, targets["z"], targets["weight"]))
         weights = head.prototypes(student._weights["ibot_head"])
-        losses = prototypes.cross_entropy(ours, weights, theirs, student.statistics, chunk)
-        value = (losses.ravel() * targets["weight"].ravel()).sum() / len(z_GME)
+        value = prototypes.total_cross_entropy(ours, weights, theirs, student.statistics, shares / len(z_GME), chunk)
     return value, {"ibot_loss": value}
 
 

@@ -16,7 +16,7 @@ from jssl.compute import Compute
 from jssl.errors import require
 from jssl.evals import frozen
 from jssl.evals.sets import fixed_sample
-from jssl.models import attention
+from jssl.kernels import attention
 from jssl.models.attentive import AttentiveClassifier
 from jssl.task import (
     Clock,

@@ -1,0 +1,87 @@
+"""Softmax attention through cuDNN or plain XLA. B sequences, N tokens, H heads, E head size."""
+
+import functools
+import logging
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jssl.compute import Compute
+from jssl.kernels.declaration import Example, Kernel, Sizes, normal, small_batch
+
+logger = logging.getLogger(__name__)
+
+LARGE = 8.0  # What a check puts in the padding, so that attending to it cannot pass for rounding.
+
+
+@functools.cache  # So that it warns once.
+def for_heads(implementation: str, head_dim: int) -> str:
+    if implementation == "cudnn" and not _suits_cudnn(head_dim):
+        logger.warning("Heads of size %d use XLA's slower attention: cuDNN needs a multiple of 8, up to 128.", head_dim)
+        return "xla"
+    return implementation
+
+
+def _suits_cudnn(head_dim: int) -> bool:
+    return head_dim % 8 == 0 and head_dim <= 128
+
+
+def padding(length: int, implementation: str) -> int:
+    """Tokens to append: JAX refuses to differentiate cuDNN attention at an odd length."""
+    return length % 2 if implementation == "cudnn" else 0
+
+
+def attention(q_BNHE: jax.Array, k_BNHE: jax.Array, v_BNHE: jax.Array, length: int, implementation: str) -> jax.Array:
+    """Tokens from `length` on are padding, to which nothing attends."""
+    batch, padded, heads, head_dim = q_BNHE.shape
+    if implementation == "cudnn":
+        lengths = None if length == padded else jnp.full((batch,), length, jnp.int32)
+        return jax.nn.dot_product_attention(
+            q_BNHE, k_BNHE, v_BNHE, key_value_seq_lengths=lengths, implementation="cudnn"
+        )
+    q, k, v = (x.swapaxes(1, 2) for x in (q_BNHE, k_BNHE[:, :length], v_BNHE[:, :length]))
+    scores = jnp.einsum("bhne,bhme->bhnm", q, k, preferred_element_type=jnp.float32) / math.sqrt(head_dim)
+    mixed = (_softmax(scores).astype(v.dtype) @ v).swapaxes(1, 2)
+    if q_BNHE.shape != k_BNHE.shape or not _suits_cudnn(head_dim):
+        return mixed
+    return CUDNN.mark(mixed, batch=batch, tokens=length, heads=heads, head_dim=head_dim)
+
+
+@jax.custom_jvp
+def _softmax(scores: jax.Array) -> jax.Array:
+    """Its backward pass needs only its output. That of `jax.nn.softmax` keeps the exponentials too."""
+    return jax.nn.softmax(scores)
+
+
+_softmax.defjvps(lambda tangent, weights, _: weights * (tangent - (weights * tangent).sum(-1, keepdims=True)))
+
+
+def _example(rng: np.random.Generator, dtype: DTypeLike, batch: int, tokens: int, heads: int, head_dim: int) -> Example:
+    def function(compute: Compute, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return attention(q, k, v, tokens, compute.attention)[:, :tokens]
+
+    # The padding's gradients are compared too. They must be zero, because they are summed into the weights'.
+    inputs = normal(rng, (3, batch, tokens + padding(tokens, "cudnn"), heads, head_dim), dtype)
+    inputs[:, :, tokens:] = LARGE
+    return Example(function, dict(zip("qkv", inputs, strict=True)))
+
+
+def _for_check(sizes: Sizes) -> Sizes:
+    """The plain twin holds every score. A video's length is cut down, and keeps its last, partial tile."""
+    tokens = sizes["tokens"]
+    fewer = {"heads": min(sizes["heads"], 2), "tokens": min(tokens, 4096 + tokens % 128)} if tokens > 1024 else {}
+    return small_batch(sizes) | fewer
+
+
+CUDNN = Kernel(
+    name="cudnn",
+    example=_example,
+    sizes={"batch": 3, "tokens": 37, "heads": 2, "head_dim": 64},
+    for_check=_for_check,
+    families=("ampere", "hopper", "blackwell"),
+    # It has been timed on Hopper alone. The others take it too, because long sequences do not fit without it.
+    default_on=("ampere", "hopper", "blackwell"),
+)

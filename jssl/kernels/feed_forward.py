@@ -1,0 +1,156 @@
+"""A block's feed-forward layer, with GELU or SwiGLU in the epilogues of its products.
+
+Forward, the first product's kernel applies the activation. Backward, the kernel for the hidden layer's gradient applies
+its derivative, and sums the biases' gradients. cuBLAS keeps the other four products.
+
+T tokens, D width, F hidden size.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+
+from jssl.compute import PRODUCT, Compute
+from jssl.kernels import activations
+from jssl.kernels.declaration import Example, Kernel, normal
+from jssl.kernels.dense import Dense
+from jssl.kernels.launch import Buffer, Launch, Ref, Span, Tiling, dot, load, run, store
+
+Arrays = Sequence[jax.Array]  # One for GELU. For SwiGLU, the gate's and then the other.
+
+_STEP = 64  # Of the contracted axis: one swizzled row of shared memory.
+_NARROWEST = 128  # Of a tile.
+_BAND = 8  # Tiles of rows that pass over the weights together, so that both stay in the L2 cache.
+
+
+def feed_forward(compute: Compute, x: jax.Array, ups: Sequence[Dense], down: Dense) -> jax.Array:
+    """down(GELU(up(x))) with one layer in `ups`, and SwiGLU with two."""
+    launch, (width, hidden) = KERNEL.launch(compute), ups[0].kernel.shape
+    suits = width % _STEP == hidden % _NARROWEST == 0 and not any(layer.use_fp8 for layer in (*ups, down))
+    suits &= len(ups) == 2 or x.dtype != jnp.float16  # Its GELU needs erf, which Triton lacks.
+    if launch and suits:
+        kernels, biases = [up.kernel for up in ups], [jnp.zeros(hidden) if up.bias is None else up.bias for up in ups]
+        y_TD = _fused(launch, compute.remat == "matmuls", ups[0].rows(x), kernels, biases, down.kernel)
+        return down.finish(y_TD).reshape(x.shape)
+    y = down(activations.activate(*(up(x) for up in ups)))
+    sizes = {"batch": math.prod(x.shape[:-2]), "tokens": x.shape[-2], "width": width, "hidden": hidden}
+    return KERNEL.mark(y, **sizes, gated=len(ups) == 2) if suits else y
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _fused(launch: Launch, remat: bool, x_TD: jax.Array, ups: Arrays, biases: Arrays, down_FD: jax.Array) -> jax.Array:
+    return _up(launch, x_TD, ups, biases, for_backward=False)[0] @ down_FD
+
+
+def _forward(
+    launch: Launch, remat: bool, x_TD: jax.Array, ups: Arrays, biases: Arrays, down_FD: jax.Array
+) -> tuple[jax.Array, tuple]:
+    active_TF, *hs = _up(launch, x_TD, ups, biases, for_backward=True)
+    hs = [checkpoint_name(h, PRODUCT) for h in hs]
+    # Where only products are kept, the activation must be recomputable without its kernel.
+    return active_TF @ down_FD, (x_TD, ups, down_FD, hs, activations.activate(*hs) if remat else active_TF)
+
+
+def _backward(launch: Launch, _remat: bool, saved: tuple, dy_TD: jax.Array) -> tuple:
+    x_TD, ups, down_FD, hs, active_TF = saved
+    (tokens, hidden), count = active_TF.shape, len(hs)
+    sums = jax.ShapeDtypeStruct((pl.cdiv(tokens, launch.tiling.rows), hidden), jnp.float32)
+    inputs = {"dy": dy_TD, "down": down_FD} | _numbered("h", hs)
+    outputs = _numbered("dh", hs) | _numbered("d_bias", [sums] * count)
+    results = _product(_derive, "activation_backward", launch, count, inputs, outputs, 2 * tokens * down_FD.size)
+    dhs, d_biases = results[:count], [sums.sum(0) for sums in results[count:]]
+    dx_TD = functools.reduce(jnp.add, (dh @ up.T for dh, up in zip(dhs, ups, strict=True)))
+    return dx_TD, [x_TD.T @ dh for dh in dhs], d_biases, active_TF.T @ dy_TD
+
+
+_fused.defvjp(_forward, _backward)
+
+
+def _up(launch: Launch, x_TD: jax.Array, ups: Arrays, biases: Arrays, for_backward: bool) -> list[jax.Array]:
+    """The activation, and then its inputs if the backward pass will need them."""
+    hidden = jax.ShapeDtypeStruct((len(x_TD), ups[0].shape[1]), x_TD.dtype)
+    inputs = {"x": x_TD} | _numbered("up", ups) | _numbered("bias", biases)
+    outputs = {"active": hidden} | _numbered("h", [hidden] * len(ups) * for_backward)
+    return _product(_activate, "activation", launch, len(ups), inputs, outputs, 2 * len(ups) * len(x_TD) * ups[0].size)
+
+
+def _numbered(name: str, arrays: Sequence[jax.Array | jax.ShapeDtypeStruct]) -> dict:
+    return {f"{name}{index}": array for index, array in enumerate(arrays)}
+
+
+def _product(
+    body: Callable[..., None], name: str, launch: Launch, count: int, inputs: dict, outputs: dict, flops: int
+) -> list[jax.Array]:
+    """Gives each program a tile of the [T, F] results. SwiGLU's tiles are half as wide, since it holds two."""
+    tokens, hidden = next(iter(outputs.values())).shape
+    height, width = launch.tiling.rows, math.gcd(launch.tiling.columns // count, hidden)
+    down, across = pl.cdiv(tokens, height), hidden // width
+
+    def on_tile(**refs: Ref) -> None:
+        band, place = jax.lax.div(pl.program_id(0), _BAND * across), jax.lax.rem(pl.program_id(0), _BAND * across)
+        in_band = jnp.minimum(down - band * _BAND, _BAND)
+        row, column = band * _BAND + jax.lax.rem(place, in_band), jax.lax.div(place, in_band)
+        # The last tile moves up rather than overhang, which saves the registers of a mask. It repeats some rows.
+        rows = Span(0, height, tokens) if tokens < height else Span(jnp.minimum(row * height, tokens - height), height)
+        body(launch, refs, count, row, rows, Span(column * width, width))
+
+    buffers = ({key: Buffer(array) for key, array in side.items()} for side in (inputs, outputs))
+    return list(run(on_tile, name, launch, (down * across,), *buffers, flops=flops).values())
+
+
+def _multiply(x: Ref, weights: Sequence[Ref], rows: Span, columns: Span, transposed: bool = False) -> list[jax.Array]:
+    def step(index: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+        part = Span(index * _STEP, _STEP)
+        tile, where = load(x, rows, part), (columns, part) if transposed else (part, columns)
+        return [total + dot(tile, load(w, *where), transposed) for total, w in zip(totals, weights, strict=True)]
+
+    zeros = [jnp.zeros((rows.size, columns.size), jnp.float32) for _ in weights]
+    return jax.lax.fori_loop(0, x.shape[1] // _STEP, step, zeros)
+
+
+def _activate(launch: Launch, refs: dict[str, Ref], count: int, _row: jax.Array, rows: Span, columns: Span) -> None:
+    products = _multiply(refs["x"], [refs[f"up{i}"] for i in range(count)], rows, columns)
+    hs = [product + load(refs[f"bias{i}"], columns)[None, :] for i, product in enumerate(products)]
+    for i, h in enumerate(hs if "h0" in refs else []):
+        store(refs[f"h{i}"], h, rows, columns)
+    store(refs["active"], activations.value(launch.fma, refs["x"].dtype, *hs), rows, columns)
+
+
+def _derive(launch: Launch, refs: dict[str, Ref], count: int, row: jax.Array, rows: Span, columns: Span) -> None:
+    (d_active,) = _multiply(refs["dy"], [refs["down"]], rows, columns, transposed=True)
+    hs = [load(refs[f"h{i}"], rows, columns).astype(jnp.float32) for i in range(count)]
+    is_new = rows.start + jnp.arange(rows.size) >= row * rows.size
+    for i, dh in enumerate(activations.gradients(launch.fma, refs["dy"].dtype, d_active, *hs)):
+        store(refs[f"dh{i}"], dh, rows, columns)
+        store(refs[f"d_bias{i}"], jnp.where(is_new[:, None], dh, 0).sum(0), row, columns)
+
+
+def example(
+    rng: np.random.Generator, dtype: DTypeLike, batch: int, tokens: int, width: int, hidden: int, gated: bool
+) -> Example:
+    def function(compute: Compute, x: jax.Array, down: jax.Array, **weights: jax.Array) -> jax.Array:
+        ups = [Dense(weights[f"up{i}"], weights[f"bias{i}"]) for i in range(1 + gated)]
+        return feed_forward(compute, x, ups, Dense(down))
+
+    inputs = {
+        "x": normal(rng, (batch, tokens, width), dtype),
+        "down": normal(rng, (hidden, width), dtype, hidden**-0.5),
+    }
+    inputs |= _numbered("up", [normal(rng, (width, hidden), dtype, width**-0.5) for _ in range(1 + gated)])
+    return Example(function, inputs | _numbered("bias", normal(rng, (1 + gated, hidden), np.float32, 0.3)))
+
+
+# Two programs of the first tiling fit on a multiprocessor, so that one's epilogue runs beside the other's product.
+KERNEL = Kernel(
+    name="feed_forward",
+    example=example,
+    sizes={"batch": 3, "tokens": 37, "width": 128, "hidden": 256, "gated": False},
+    tilings=(Tiling(128, 128, 8, 3), Tiling(128, 128, 4, 3), Tiling(128, 256, 8, 3)),
+)
