@@ -85,6 +85,8 @@ class Shard:
     axis: int | None = struct.field(pytree_node=False)
     dtype: Any = struct.field(pytree_node=False)
     reduce_dtype: Any = struct.field(pytree_node=False)
+    # More axes that the backward pass of `gather` sums over, so that this overlaps with the earlier blocks' work.
+    sum_over: tuple[str, ...] = struct.field(pytree_node=False, default=())
 
 
 def is_shard(node: Any) -> bool:
@@ -101,7 +103,9 @@ def as_shards(tree: Tree, tree_specs: Tree, dtype: Any, reduce_dtype: Any) -> Tr
 def gather(tree: Tree) -> Tree:
     """Gathers every Shard in the compute dtype. Its gradient is summed over `fsdp` in the reduction dtype."""
     return jax.tree.map(
-        lambda x: _gather(x.value, x.axis, x.dtype, x.reduce_dtype) if is_shard(x) else x, tree, is_leaf=is_shard
+        lambda x: _gather(x.value, x.axis, x.dtype, x.reduce_dtype, x.sum_over) if is_shard(x) else x,
+        tree,
+        is_leaf=is_shard,
     )
 
 
@@ -116,13 +120,20 @@ def scatter_sum(gradient: jax.Array, axis: int | None, reduce_dtype: Any) -> jax
     return gradient.astype(np.float32)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def _gather(value: jax.Array, axis: int | None, dtype: Any, reduce_dtype: Any) -> jax.Array:
+def all_sum(gradient: jax.Array, axes: tuple[str, ...], reduce_dtype: Any) -> jax.Array:
+    return jax.lax.psum(gradient.astype(reduce_dtype), axes).astype(np.float32) if axes else gradient
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
+def _gather(value: jax.Array, axis: int | None, dtype: Any, reduce_dtype: Any, sum_over: tuple[str, ...]) -> jax.Array:
     value = value.astype(dtype)
     return value if axis is None else jax.lax.all_gather(value, FSDP, axis=value.ndim + axis, tiled=True)
 
 
-_gather.defvjp(
-    lambda value, *static: (_gather(value, *static), None),
-    lambda axis, _dtype, reduce_dtype, _saved, gradient: (scatter_sum(gradient, axis, reduce_dtype),),
-)
+def _gather_backward(
+    axis: int | None, _dtype: Any, reduce_dtype: Any, sum_over: tuple[str, ...], _saved: None, gradient: jax.Array
+) -> tuple[jax.Array]:
+    return (all_sum(scatter_sum(gradient, axis, reduce_dtype), sum_over, reduce_dtype),)
+
+
+_gather.defvjp(lambda value, *static: (_gather(value, *static), None), _gather_backward)

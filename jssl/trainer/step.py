@@ -113,18 +113,23 @@ class Step:
 
     def _fetch(self, keys: Any, weight: Any) -> Any:
         """Gathers a weight for the whole step, unless it is left to be gathered block by block."""
-        later = trees.is_stacked(sharding.path_of(keys)) and not self.layout.gather_once
-        return weight if later else sharding.whole(weight)
+        if not trees.is_stacked(sharding.path_of(keys)) or self.layout.gather_once:
+            return sharding.gather(weight)
+        # With several micro-steps, summing block by block would send every gradient between the nodes each time.
+        at_once = sharding.is_shard(weight) and self.layout.micro_steps == 1
+        return weight.replace(sum_over=self._copies(weight.axis)) if at_once else weight
+
+    def _copies(self, axis: int | None) -> tuple[str, ...]:
+        """The mesh's axes along which a weight that is split on `axis` is repeated, if it is at all."""
+        axes = AXES if axis is None else (REPLICA,)
+        return axes if math.prod(self.layout.mesh.shape[name] for name in axes) > 1 else ()
 
     def _reduce(self, grad: Any, weight: Any) -> jax.Array:
         """Sums a gradient over all devices, leaving each with the part whose weights it holds."""
         axis, dtype = weight.axis if sharding.is_shard(weight) else None, self.layout.reduce_dtype
-        # A gradient that is a Shard was scattered already, by the backward pass of its gather.
-        part = grad.value if sharding.is_shard(grad) else sharding.scatter_sum(grad, axis, dtype)
-        axes = AXES if axis is None else (REPLICA,)
-        if math.prod(self.layout.mesh.shape[name] for name in axes) == 1:
-            return part
-        return jax.lax.psum(part.astype(dtype), axes).astype(jnp.float32)
+        if sharding.is_shard(grad):  # The backward pass of its gather has scattered it, and may have done the rest.
+            return sharding.all_sum(grad.value, () if grad.sum_over else self._copies(axis), dtype)
+        return sharding.all_sum(sharding.scatter_sum(grad, axis, dtype), self._copies(axis), dtype)
 
     def _keys(self, step: jax.Array) -> jax.Array:
         """[A, G] keys, folded from the step and the global group, which are the same on any hardware."""
