@@ -58,6 +58,17 @@ def export(weights: Weights, format: str, out: Path, overwrite: bool = False) ->
 def _preprocessing_notes(pixels: PixelInfo) -> list[str]:
     """What jssl does to raw pixels, and the other libraries' transforms, which are made for photographs, do not."""
     notes = []
+    if pixels.bands:
+        notes.append(f"The model's channels are these bands of a file, in order: {', '.join(map(str, pixels.bands))}.")
+    if pixels.planes != "middle":
+        taken = "the maximum over its planes" if pixels.planes == "max" else "every plane as a band"
+        notes.append(f"Of a z-stack, the model takes {taken}.")
+    if pixels.value_range and pixels.is_picture:
+        low, high = pixels.value_range
+        notes.append(
+            f"In files of more than 8 bits, jssl takes {low:g} for black and {high:g} for white. Clip their pixels to "
+            f"that range, and scale it to run from 0 to {pixels.scale:g}."
+        )
     if (pixels.dtype, pixels.scale) != ("uint8", 255):
         notes.append(
             f"The model takes {pixels.dtype} pixels, and other libraries' transforms expect 8-bit ones. Give it "

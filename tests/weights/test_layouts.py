@@ -50,6 +50,15 @@ def test_preprocessing_travels(format, tmp_path, warnings):
         assert "(pixels / 65535 - mean) / std" in said and "missing pixel, one that is 0," in said
 
 
+@pytest.mark.parametrize("format", ["hf", "timm", pytest.param("dinov3", marks=pytest.mark.torch)])
+def test_bands_planes_and_range_travel_and_are_stated(format, tmp_path, warnings):
+    pixels = PixelInfo(bands=("B04", 3, 2), planes="max", value_range=(0.0, 4095.0))
+    config = export(random_weights(vit(qkv_bias=False), pixels=pixels), format, tmp_path)[1]
+    assert open_weights(tmp_path).spec.pixels == pixels
+    for said in warnings(), " ".join(config.read_text().split()):
+        assert "in order: B04, 3, 2" in said and "maximum over its planes" in said and "4095 for white" in said
+
+
 def test_an_export_for_photographs_needs_no_notes(tmp_path, warnings):
     export(random_weights(vit()), "hf", tmp_path)
     assert not warnings()

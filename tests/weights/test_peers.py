@@ -11,6 +11,7 @@ from PIL import Image
 
 import jssl
 from jssl import cli
+from jssl.data import ranges
 from jssl.data.pixels import PixelInfo
 from jssl.weights import Encoder, open_weights
 from jssl.weights.export import export
@@ -124,6 +125,16 @@ def test_export(case, tmp_path):
         model = load_strictly(format, tmp_path / format)
         assert_same_features(Encoder(weights), model, raw)
         assert_same_features(jssl.load(tmp_path / format), model, raw)
+
+
+def test_transformers_processor_applies_the_range_of_12_bit_data(tmp_path):
+    import transformers
+
+    deep = PixelInfo(dtype="uint16", scale=65535.0, rgb=False, value_range=(0.0, 4095.0))
+    export(random_weights(vit(), pixels=ranges.for_rgb_weights(deep, PixelInfo())), "hf", tmp_path)
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
+    inputs = processor(list(np.float32(images()) * (4095 / 255)), do_resize=False, return_tensors="pt")
+    np.testing.assert_allclose(inputs.pixel_values.permute(0, 2, 3, 1), PixelInfo().normalize(images()), atol=1e-5)
 
 
 def test_a_learned_key_bias_fits_transformers(tmp_path):

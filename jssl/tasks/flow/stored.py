@@ -24,8 +24,8 @@ def _shapes(spec: GeneratorSpec) -> dict[str, Shape]:
     return {path: leaf.shape for path, leaf in trees.flatten(params).items()}
 
 
-FILE, VERSION_KEY = "generator.safetensors", "jssl_generator_version"
-GENERATOR = native.Format("a generator", FILE, 2, VERSION_KEY, "jssl_generator", GeneratorSpec, _shapes)
+FILE = "generator.safetensors"
+GENERATOR = native.Format("a generator", FILE, 2, "jssl_generator_version", "jssl_generator", GeneratorSpec, _shapes)
 
 
 def write_export(directory: Path, spec: GeneratorSpec, weights: Tree) -> None:
