@@ -73,7 +73,9 @@ class BackboneConfig:
     pos_embed_rope_jitter_coords: float | None = None
     # Training scales both axes of RoPE's coordinates together by up to this factor. None turns that off.
     pos_embed_rope_rescale_coords: float | None = None
-    fp8_enabled: bool = False  # Whether training multiplies the blocks' matrices in 8-bit floats.
+    # Whether training multiplies the blocks' matrices in 8-bit floats. Its speed has not been timed, and it is
+    # estimated to gain nothing without `train.kernels=on`.
+    fp8_enabled: bool = False
     fp8_filter: str = "blocks"  # A regular expression that picks the fp8 layers, by names such as `blocks.attn.qkv`.
 
     def __post_init__(self) -> None:
