@@ -35,6 +35,7 @@ FORMS = {
     "label first": rows("{label},{name}\n"),
     "pandas": ",file,kind\n" + rows("{i},{name},{label}.0\n"),
     "exponents and wide digits": CLEAN.replace(",10", ",1.00E+01").replace(",3", ",３", 1),
+    "exponents without a fraction": CLEAN.replace(",10", ",1E+01"),
     "backslashes": CLEAN.replace("/", "\\"),
     "decomposed accents": unicodedata.normalize("NFD", CLEAN),
 }

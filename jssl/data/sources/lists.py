@@ -171,7 +171,7 @@ def _class_names(cells: list[str]) -> list[str | None]:
 
 def _label(cell: str) -> str | None:
     """A spreadsheet's `1.20E+01` is the class 12, and so is 12 in other digits."""
-    if re.fullmatch(r"\d[.,]\d+[eE]\+\d\d", cell):
+    if re.fullmatch(r"\d([.,]\d+)?[eE]\+\d\d", cell):
         return label_text(float(cell.replace(",", ".")))
     if cell.isdecimal():
         cell = "".join(str(int(digit)) for digit in cell)
