@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nodata", type=float, metavar="VALUE", help="as data.nodata; kept out of the shrinking")
     parser.add_argument("--bands", metavar="LIST", help="as data.bands, such as 4,3,2; only these are stored")
     parser.add_argument("--planes", metavar="CHOICE", help="as data.planes: middle, max or bands")
+    parser.add_argument("--window-size", type=int, metavar="N", help="as data.window_size: stores the kept windows")
+    parser.add_argument("--pixel-size", type=float, metavar="SIZE", help="as data.pixel_size")
+    parser.add_argument("--tissue", dest="window_tissue", choices=("auto", "on", "off"), help="as data.window_tissue")
     parser.add_argument("--max-unreadable", type=float, metavar="SHARE", help="as data.max_unreadable")
     parser.add_argument("--max-pixels", type=int, metavar="N", help="as data.max_pixels")
 
@@ -32,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
 
     require(args.shard_size > 0, f"--shard-size is {args.shard_size}, but must be positive.")
     require(args.short_side is None or args.short_side > 0, f"--short-side is {args.short_side}, but must be positive.")
-    keys = ("workers", "label_column", "nodata", "bands", "planes", "max_unreadable", "max_pixels")
+    keys: tuple[str, ...] = ("workers", "label_column", "nodata", "bands", "planes", "max_unreadable", "max_pixels")
+    keys += ("window_size", "pixel_size", "window_tissue")
     config = build(DataConfig, {key: vars(args)[key] for key in keys if vars(args)[key] is not None}, "data")
     dataset = open_dataset(config, args.sources, key="SOURCE")
     packed, left_out = pack(dataset, config, args.output.expanduser(), args.shard_size, args.short_side)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jssl.data import stains
 from jssl.data.crops import CropsConfig
 from jssl.data.pixels import PixelInfo
 
@@ -41,12 +42,17 @@ def draw_parameters(config: CropsConfig, draws: np.ndarray) -> np.ndarray:
 
 
 def distort_rgb(
-    raw: jax.Array, parameters: jax.Array, pixels: PixelInfo, thumbnails: jax.Array | None = None
+    raw: jax.Array,
+    parameters: jax.Array,
+    pixels: PixelInfo,
+    thumbnails: jax.Array | None = None,
+    stain_parameters: jax.Array | None = None,
 ) -> jax.Array:
     """Raw crops to normalised ones. Contrast pivots on the mean of each crop's thumbnail, if given."""
 
     def scaled(images: jax.Array) -> jax.Array:
         x = images.astype(jnp.float32) / pixels.scale
+        x = x if stain_parameters is None else stains.jitter(x, stain_parameters)
         return jnp.where(pixels.valid(images), x, np.array(pixels.mean, np.float32, ndmin=4)) if pixels.has_holes else x
 
     def column(index: int | jax.Array) -> jax.Array:

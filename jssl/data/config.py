@@ -1,5 +1,6 @@
 """The `data` section."""
 
+import math
 from typing import Literal
 
 from jssl.config.schema import settings
@@ -26,8 +27,21 @@ class DataConfig:
     planes: Planes = "middle"
     # The values of black and white in images of more than 8 bits, for an encoder of pictures. None: from a sample.
     value_range: tuple[float, float] | None = None
+    window_size: int | None = None  # The side of the windows that scenes and slides are cut into. None: whole images.
+    # The size of a window's pixels: in micrometres for slides, in the CRS's units for GeoTIFFs. None: each file's own.
+    pixel_size: float | None = None
+    window_min_usable: float = 0.5  # A window is kept if at least this share of it is data, or in a slide tissue.
+    # Whether pale and black pixels of 8-bit RGB files count as empty glass. "auto": in bright slides.
+    window_tissue: Literal["auto", "on", "off"] = "auto"
+    # With "area" training draws all windows equally often, and with "files" all files.
+    window_balance: Literal["area", "files"] = "area"
 
     def __post_init__(self) -> None:
+        size, pixel, share = self.window_size, self.pixel_size, self.window_min_usable
+        require(size is None or size >= 8, f"data.window_size is {size}, but must be 8 or more, or None.")
+        require(pixel is None or 0 < pixel < math.inf, f"data.pixel_size is {pixel}, but must be positive, or None.")
+        require(pixel is None or size, "data.pixel_size is the scale of windows. Set data.window_size too, or neither.")
+        require(0 <= share <= 1, f"data.window_min_usable is {share}; use a share in [0, 1].")
         require(self.workers is None or self.workers >= 0, f"data.workers is {self.workers}, but must be 0 or more.")
         require(0 <= self.max_unreadable <= 1, f"data.max_unreadable is {self.max_unreadable}; use a share in [0, 1].")
         require(self.max_pixels > 0, f"data.max_pixels is {self.max_pixels}, but must be positive.")

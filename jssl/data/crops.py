@@ -26,6 +26,8 @@ class CropsConfig:
 
     # "rgb" has every colour step, "bands" only brightness, contrast and blur. "auto" picks "rgb" for photographs.
     color: Literal["auto", "rgb", "bands"] = "auto"
+    # For slides: the amount of each stain is scaled by 1 ± this and shifted by ± this, before the other colour steps.
+    stain_jitter: float = 0.0
     color_jitter_probability: float = 0.8  # How often a crop's brightness, contrast, saturation and hue change.
     brightness: float = 0.4  # The jitter's brightness factor is drawn from 1 ± this.
     contrast: float = 0.4  # The jitter's contrast factor is drawn from 1 ± this.
@@ -77,6 +79,7 @@ class CropsConfig:
             require(0 <= getattr(self, key) <= 1, f"crops.{key} is {getattr(self, key)}, but must be in [0, 1].")
         for key in ("blur_probability", "solarize_probability"):
             require(all(0 <= p <= 1 for p in getattr(self, key)), f"Each entry of crops.{key} must be in [0, 1].")
+        require(0 <= self.stain_jitter <= 1, f"crops.stain_jitter is {self.stain_jitter}, but must be in [0, 1].")
         require(0 <= self.hue <= 0.5, f"crops.hue is {self.hue}, but must be in [0, 0.5].")
         require(all(std > 0 for std in self.rgb_std or ()), f"crops.rgb_std is {self.rgb_std}, but must be positive.")
         require(

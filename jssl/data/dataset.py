@@ -25,6 +25,7 @@ from jssl.data.sources.videos import open_video_source
 from jssl.data.survey import survey, thinned
 from jssl.data.unreadable import Unreadable
 from jssl.data.user_source import UserSource, names_user_source
+from jssl.data.windows import Shift, Shrinking, WindowSource, cut
 from jssl.errors import UsageError, require
 from jssl.user_code import UserCode
 
@@ -45,6 +46,7 @@ class Dataset:
         ends = itertools.accumulate(map(len, parts), initial=0)
         self.ranges = [range(self._starts[a], self._starts[b]) for a, b in itertools.pairwise(ends)]  # One a path.
         self.pixels = PixelInfo()
+        self.has_windows = any(isinstance(source, WindowSource) for source in self.sources)
 
     def __len__(self) -> int:
         return self.ranges[-1].stop
@@ -56,27 +58,38 @@ class Dataset:
         source, index = self._locate(index)
         return source.name(index)
 
-    def record(self, index: int) -> Record:
-        """The image as it is stored: a file's bytes, or its pixels."""
+    def place(self, index: int) -> tuple[str, int, int, int]:
+        """A window's file, left, top and side. A whole image has its name and zeros."""
+        source, own = self._locate(index)
+        return source.place(own) if isinstance(source, WindowSource) else (source.name(own), 0, 0, 0)
+
+    def balanced(self, index: int, rng: np.random.Generator) -> int:
+        """The image that training takes for this one, by `data.window_balance`."""
+        source, own = self._locate(index)
+        return index - own + source.balanced(own, rng) if isinstance(source, WindowSource) else index
+
+    def record(self, index: int, shift: Shift = (0, 0)) -> Record:
+        """The image as it is stored: a file's bytes, or its pixels. Only a window can be shifted."""
         source, index = self._locate(index)
         try:
-            return source.record(index)
+            return source.record(index, shift) if isinstance(source, WindowSource) else source.record(index)
         except OSError as error:
             raise Unreadable(error.strerror or str(error)) from error
 
-    def read(self, index: int, enough: int | None = None) -> np.ndarray:
+    def read(self, index: int, enough: int | None = None, shift: Shift = (0, 0)) -> np.ndarray:
         """`[H, W, C]` pixels in the format of `pixels`, or Unreadable. It may shrink to a short side of `enough`."""
-        return conform(decode(self.record(index), self.max_pixels, enough, self.pixels.planes), self.pixels)
+        return conform(decode(self.record(index, shift), self.max_pixels, enough, self.pixels.planes), self.pixels)
 
     def use_range(self, value_range: tuple[float, float] | None) -> None:
         """Puts the range that a run has settled on in the place of the one that was measured for this set."""
         if value_range and self.pixels.is_picture:
             self.pixels = dataclasses.replace(self.pixels, value_range=value_range)
 
-    def sample(self, index: int, enough: int | None = None) -> Sample[np.ndarray]:
+    def sample(self, index: int, enough: int | None = None, shift: Shift = (0, 0)) -> Sample[np.ndarray]:
         """What `read` gives, with its name, and its label as a position in `classes` or -1."""
         source, own = self._locate(index)
-        return Sample(self.read(index, enough), int(self._positions[source][source.labels[own]]), source.name(own))
+        label = int(self._positions[source][source.labels[own]])
+        return Sample(self.read(index, enough, shift), label, source.name(own))
 
     @functools.cached_property
     def classes(self) -> tuple[str, ...]:
@@ -107,8 +120,9 @@ class Dataset:
         for part in self.ranges:
             budget = _DIGEST_BYTES
             for index in evenly_spaced(part, _DIGEST_IMAGES):
-                with contextlib.suppress(Unreadable):
-                    content = self.record(index)
+                source, own = self._locate(index)
+                with contextlib.suppress(Unreadable, OSError):
+                    content = source.stored(own) if isinstance(source, WindowSource) else source.record(own)
                     content = content.pixels if isinstance(content, Decoded) else content
                     digest.update(content := content if isinstance(content, bytes) else content.tobytes())
                     if (budget := budget - len(content)) < 0:
@@ -128,6 +142,7 @@ def open_dataset(
     *,
     key: str = "data.path",
     like: PixelInfo | None = None,
+    shrinking: Shrinking | None = None,
 ) -> Dataset:
     """Opens `config.path`, or `path` in its place. `key` names the setting in messages.
 
@@ -140,7 +155,9 @@ def open_dataset(
     require(paths and all(paths), f"{key} is not set. Name your images with {option}.")
     if like is not None and config.bands is None:
         config = dataclasses.replace(config, bands=like.bands)  # A source of one file a band then opens only those.
-    parts = [_open_path(text, config, key) for text in paths]
+    if like is not None and config.planes == DataConfig.planes:
+        config = dataclasses.replace(config, planes=like.planes)
+    parts = [_open_path(text, config, key, shrinking=shrinking) for text in paths]
     dataset = Dataset(parts, config.weights if path is None else None, config.max_pixels)
     titles = [f"{key}: {text}" for text in paths]
     if like is not None:
@@ -183,13 +200,21 @@ def open_videos(config: DataConfig, path: str | Sequence[str], key: str) -> Data
     return Dataset([_open_path(text, config, key, "videos") for text in paths], None, config.max_pixels)
 
 
-def _open_path(text: str, config: DataConfig, key: str, what: Literal["images", "videos"] = "images") -> list[Source]:
+def _open_path(
+    text: str,
+    config: DataConfig,
+    key: str,
+    what: Literal["images", "videos"] = "images",
+    shrinking: Shrinking | None = None,
+) -> list[Source]:
     sources: list[Source]
     try:
         if names_user_source(text):
             sources = [UserSource(UserCode(text, "the source"))]
+        elif what == "images":
+            sources = cut(open_sources(text, config), config, key, shrinking or Shrinking())
         else:
-            sources = open_sources(text, config) if what == "images" else [open_video_source(text, config)]
+            sources = [open_video_source(text, config)]
         classes = {name for source in sources for name in source.classes}
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from error

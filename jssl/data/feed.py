@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jssl.data.dataset import Dataset
-from jssl.data.order import SampleOrder
+from jssl.data.order import Draw, SampleOrder, generator
 from jssl.data.sample import Sample
 from jssl.data.sources.base import without_cached
 from jssl.data.unreadable import Unreadable
@@ -79,7 +79,13 @@ class SampleFeed(abc.ABC):
 
     def sample(self, group: Group, position: int, enough: int | None = None) -> Sample[np.ndarray]:
         """The sample at a position, or its replacement. It may shrink to a short side of `enough`."""
-        return self.first_readable(group, self.order.candidates(position), lambda i: self.dataset.sample(i, enough))
+        dataset, candidates = self.dataset, self.order.candidates(position)
+        if not dataset.has_windows:
+            return self.first_readable(group, candidates, lambda i: dataset.sample(i, enough))
+        rng = generator(self.seed, Draw.SHIFTS, position)
+        down, across = rng.uniform(-0.5, 0.5, 2).tolist()
+        balanced = (dataset.balanced(i, rng) for i in candidates)
+        return self.first_readable(group, balanced, lambda i: dataset.sample(i, enough, (down, across)))
 
     def first_readable(self, group: Group, candidates: Iterable[int], read: Callable[[int], T]) -> T:
         """Notes in `group` the candidates that had to be passed over."""

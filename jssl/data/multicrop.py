@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jssl.data import color, geometry
+from jssl.data import color, geometry, stains
 from jssl.data.crops import CropsConfig
 from jssl.data.dataset import Dataset
 from jssl.data.feed import SampleFeed, Spec, make_spec
@@ -62,6 +62,13 @@ class MultiCropFeed(SampleFeed):
         self._own_on_host = UserAugmentation(host, "crops.host_augmentation") if host else None
         self._own_on_device = UserAugmentation(device, "crops.device_augmentation") if device else None
         self.rgb = crops.color == "rgb" or (crops.color == "auto" and pixels.rgb and pixels.channels == 3)
+        chances = crops.color_jitter_probability, crops.grey_probability, *crops.blur_probability
+        self._is_plain = not any((*chances, *crops.solarize_probability, crops.stain_jitter))  # No colour step can run.
+        require(
+            self.rgb or not crops.stain_jitter,
+            f"crops.stain_jitter needs RGB pictures and crops.color=auto or rgb, but the data has {pixels.channels} "
+            f"channels of {pixels.dtype} and crops.color is {crops.color}. Set crops.stain_jitter=0.",
+        )
 
     def variant(self, step: int) -> Variant:
         ratios = np.cumsum(self.crops.global_local_crop_pairs_ratios)
@@ -87,6 +94,8 @@ class MultiCropFeed(SampleFeed):
             arrays["gram_crops"] = images(n_global, gram_size)
         if self.crops.share_color_jitter:
             arrays["thumbnails"] = images(self.group_size, _THUMBNAIL)
+        if self.crops.stain_jitter:
+            arrays["stains"] = (n_global + n_local, *stains.SHAPE), "float32"
         if self._own_on_device:
             arrays["keys"] = (n_global + n_local, KEY_WORDS), "uint32"
         return make_spec(**arrays)
@@ -100,6 +109,10 @@ class MultiCropFeed(SampleFeed):
             image = self.sample(group, position, enough).pixels
             self._cut_views(image, draws_VBD[:, i, :_GEOMETRY_DRAWS].tolist(), group, i)
             self._augment_own(group, i, position)
+            if self.crops.stain_jitter:
+                views = 1 if self.crops.share_color_jitter else len(draws_VBD)
+                draws = generator(self.seed, Draw.STAINS, position).random((views, stains.DRAWS))
+                group["stains"][i :: self.group_size] = stains.draw_parameters(self.crops.stain_jitter, draws)
         group["color"] = color.draw_parameters(self.crops, draws_VBD[..., _GEOMETRY_DRAWS:]).reshape(-1, color.COLUMNS)
         size, _, gram_size = self._sizes(resolution)
         if gram_size > size and not self.crops.gram_teacher_no_distortions:
@@ -117,7 +130,13 @@ class MultiCropFeed(SampleFeed):
                 parameters = parameters.at[:, color.BLUR_SIGMA].multiply(zoom)
             if thumbnails is not None:
                 thumbnails = jnp.tile(thumbnails, (len(crops) // len(thumbnails), 1, 1, 1))
-            crops = (color.distort_rgb if self.rgb else color.distort_bands)(crops, parameters, self.pixels, thumbnails)
+            if self._is_plain:
+                crops = self.pixels.normalize(crops)
+            elif self.rgb:
+                stain_parameters = group["stains"][rows] if self.crops.stain_jitter else None
+                crops = color.distort_rgb(crops, parameters, self.pixels, thumbnails, stain_parameters)
+            else:
+                crops = color.distort_bands(crops, parameters, self.pixels, thumbnails)
             return self._own_on_device.on_device(crops, group["keys"][rows]) if self._own_on_device else crops
 
         n_global, size = group["global_crops"].shape[:2]

@@ -25,6 +25,8 @@ class Draw(enum.IntEnum):
     WINDOWS = 6
     HOST_AUGMENTATION = 7
     DEVICE_AUGMENTATION = 8
+    STAINS = 9
+    SHIFTS = 10
 
 
 def generator(seed: int, purpose: Draw, *counters: int) -> np.random.Generator:

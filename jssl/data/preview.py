@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from jssl.data import windows
 from jssl.data.multicrop import MultiCropFeed
 from jssl.data.pixels import PixelInfo, holes
 
@@ -17,7 +18,8 @@ _MASK_COLOR = (255, 0, 255)
 
 
 def save_preview(feed: MultiCropFeed, step: int, path: str | os.PathLike[str]) -> None:
-    """A row per image: each global crop without and with its mask, then the local crops, then the Gram teacher's."""
+    """A row per image: each global crop without and with its mask, then the local crops, then the Gram teacher's.
+    Beside it, `windows.png` shows which windows of scenes or slides are kept."""
     group = feed.group(step, 0)
     inputs = jax.device_get(jax.jit(feed.on_device)({key: group[key] for key in feed.spec(feed.variant(step))}))
     size = inputs["global_crops"].shape[1]
@@ -33,6 +35,7 @@ def save_preview(feed: MultiCropFeed, step: int, path: str | os.PathLike[str]) -
         tiles += [_to_rgb(crop, feed.pixels) for crop in (*views["local_crops"], *views.get("gram_crops", ()))]
         rows.append([tile(pixels, max(round(len(pixels) * zoom), 1)) for pixels in tiles])
     sheet(rows).save(Path(path), "PNG", compress_level=1)
+    windows.save_picture(feed.dataset.sources, Path(path).with_name("windows.png"))
 
 
 def sheet(rows: list[list[Image.Image]]) -> Image.Image:

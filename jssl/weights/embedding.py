@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 from jssl import data, files
+from jssl.data import windows
 from jssl.data.decode import SUFFIXES
 from jssl.data.sources.folder import suffix
 from jssl.data.user_source import ListSource
@@ -27,11 +28,15 @@ Images = PathLike | Image.Image | Iterable[Picture]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Embeddings(Mapping[str, np.ndarray]):
-    """A row for each image. The arrays are also items, as in the file that `jssl embed` writes."""
+    """A row for each image or window. The arrays are also items, as in the file that `jssl embed` writes."""
 
     paths: np.ndarray  # Files' paths, or for images in memory `x[0]`, `x[1]` and so on.
     cls: np.ndarray  # [images, width]
     patches: np.ndarray | None = None  # [images, patches, width], if they were asked for.
+    # For windows: the left, top and side of each, in the pixels of its file's finest level. 0 for a whole image.
+    x: np.ndarray | None = None
+    y: np.ndarray | None = None
+    side: np.ndarray | None = None
 
     def __getitem__(self, key: str) -> np.ndarray:
         if (array := vars(self)[key]) is None:
@@ -59,13 +64,37 @@ class InMemory(data.EvalImages):
             ) from None
 
 
-def open_images(x: Images, pixels: data.PixelInfo) -> tuple[data.Dataset, bool]:
+def window_options(
+    config: data.DataConfig, window_size: int | None, pixel_size: float | None, resize_size: int, crop_size: int
+) -> tuple[data.DataConfig, windows.Shrinking]:
+    """Without a `window_size`, slides and large GeoTIFFs get windows that need no resizing. 0 takes them whole."""
+    if window_size is None and pixel_size is not None:
+        window_size = resize_size
+    config = dataclasses.replace(config, window_size=window_size or None, pixel_size=pixel_size)
+    return config, windows.Shrinking(crop_size, resize_size, is_wanted=window_size == 0)
+
+
+def places(dataset: data.Dataset, indices: np.ndarray) -> dict[str, np.ndarray]:
+    """Each row's `paths`, and for a set of windows its `x`, `y` and `side`."""
+    rows = list(map(dataset.place, indices))
+    found = {"paths": np.array([row[0] for row in rows], np.str_)}
+    numbers = np.array([row[1:] for row in rows], np.int64).reshape(-1, 3)
+    return found | dict(zip(("x", "y", "side"), numbers.T, strict=True)) if dataset.has_windows else found
+
+
+def open_images(
+    x: Images, pixels: data.PixelInfo, config: data.DataConfig, shrinking: windows.Shrinking
+) -> tuple[data.Dataset, bool]:
     """The images in an encoder's format, and whether they are in this process's memory."""
-    config, items = data.DataConfig(), _as_sequence(x)
+    items = _as_sequence(x)
     require(len(items), "x holds no images.")
     are_paths = isinstance(items, list) and all(isinstance(item, str | os.PathLike) for item in items)
-    if are_paths and (items[0] is x or not any(suffix(os.fspath(item)) in SUFFIXES for item in items)):
-        return data.open_dataset(config, list(map(os.fspath, items)), key="x", like=pixels), False
+    require(are_paths or not config.window_size, "Only files are cut into windows. Save x as TIFF, and give its path.")
+    if are_paths:
+        paths = list(map(os.fspath, items))
+        are_sources = items[0] is x or not any(suffix(path) in SUFFIXES for path in paths)
+        if are_sources or config.window_size or windows.has_scenes(paths, shrinking.crop):
+            return data.open_dataset(config, paths, key="x", like=pixels, shrinking=shrinking), False
     dataset = data.Dataset([[ListSource(items, "x")]], None, config.max_pixels)
     dataset.pixels = pixels
     return dataset, not are_paths
@@ -91,7 +120,7 @@ def write_npz(out: Path, batches: Iterable[Embeddings], expected_rows: int) -> i
     """Returns the number of rows. An array's header holds its length, which unreadable images change, so the features
     wait in nameless files beside `out` until the end."""
     paths: list[np.ndarray] = []
-    row_shapes: dict[str, tuple[int, ...]] = {}
+    first: dict[str, np.ndarray] = {}
     try:
         with contextlib.ExitStack() as stack:
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -101,17 +130,20 @@ def write_npz(out: Path, batches: Iterable[Embeddings], expected_rows: int) -> i
             for rows in map(dict, batches):
                 paths.append(rows.pop("paths"))
                 if not spools:
-                    row_shapes = {name: values.shape[1:] for name, values in rows.items()}
-                    _check_space(out, 2 * 4 * expected_rows * sum(map(math.prod, row_shapes.values())))
+                    first = rows
+                    _check_space(
+                        out, 2 * expected_rows * sum(x.itemsize * math.prod(x.shape[1:]) for x in rows.values())
+                    )
                     spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=out.parent)) for name in rows}
                 for name, values in rows.items():
-                    spools[name].write(values.astype("<f4", copy=False).tobytes())
+                    spools[name].write(values.tobytes())
             names = np.concatenate(paths)
             with archive.open("paths.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, names)
             for name, spool in spools.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                    header = {"descr": "<f4", "fortran_order": False, "shape": (len(names), *row_shapes[name])}
+                    shape = len(names), *first[name].shape[1:]
+                    header = {"descr": first[name].dtype.str, "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(entry, header)
                     spool.seek(0)
                     shutil.copyfileobj(spool, entry, 1 << 22)

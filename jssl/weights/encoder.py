@@ -18,8 +18,8 @@ from jssl.models.views import Features
 from jssl.predict import predict
 from jssl.trainer import checkpoint
 from jssl.trees import Tree
-from jssl.weights.embedding import Embeddings, Images, InMemory, open_images
-from jssl.weights.model import Weights
+from jssl.weights.embedding import Embeddings, Images, InMemory, open_images, places, window_options
+from jssl.weights.model import ModelSpec, Weights
 from jssl.weights.sources import open_weights
 from jssl.weights.tensors import whole
 
@@ -72,16 +72,24 @@ class Encoder:
         size: int | None = None,
         batch_size: int = 32,
         workers: int | None = None,
+        window_size: int | None = None,
+        pixel_size: float | None = None,
     ) -> Embeddings:
         """What `jssl embed` writes: the features of images of any sizes, resized and cropped as the weights specify.
 
         `x` is anything that `data.path` takes, or a list of paths, PIL images or arrays of raw pixels. A file that
         cannot be read is named in the log and left out; an unusable image in memory is an error. `size` replaces the
         side of the crop. `workers` is the number of decoding processes: by default none for images in memory.
+
+        Slides and large GeoTIFFs give a row for each window, with its `x`, `y` and `side`. `window_size` cuts any file
+        so, or with 0 none; `pixel_size` is as `data.pixel_size`.
         """
         check_options(self.stride, size, batch_size, workers, str)
-        dataset, in_memory = open_images(x, self.pixels)
-        feed = (InMemory if in_memory else data.EvalImages)(dataset, *transform_sizes(self, size))
+        sizes = transform_sizes(self, size)
+        dataset, in_memory = open_images(
+            x, self.pixels, *window_options(data.DataConfig(), window_size, pixel_size, *sizes)
+        )
+        feed = (InMemory if in_memory else data.EvalImages)(dataset, *sizes)
         workers = 0 if in_memory and workers is None else workers
         parts = [part for _, part in embed_batches(self, feed, patches, batch_size, workers)]
         return Embeddings(**{key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
@@ -114,7 +122,7 @@ def check_options(
     require((workers or 0) >= 0, f"{spelled('workers')} is {workers}, but must be 0 or more.")
 
 
-def transform_sizes(encoder: Encoder, size: int | None) -> tuple[int, int]:
+def transform_sizes(encoder: Encoder | ModelSpec, size: int | None) -> tuple[int, int]:
     """Of the resize and the crop. `size` replaces the stored crop, and the resize keeps its proportion to it."""
     size = size or encoder.crop_size
     return round(size * encoder.resize_size / encoder.crop_size), size
@@ -134,7 +142,7 @@ def embed_batches(
     mesh = sharding.make_mesh(list(jnp.zeros(()).devices()), 1)  # The default device.
     for batch in predict(features, feed, np.arange(count), mesh, batch_size=batch_size, workers=workers):
         read += len(batch.indices)
-        yield batch.done, Embeddings(np.array(batch.origins, np.str_), **batch.outputs)
+        yield batch.done, Embeddings(**places(feed.dataset, batch.indices), **batch.outputs)
     require(
         read, f"None of the {count:,} images could be read, such as {feed.dataset.name(0)}. The log has the reasons."
     )

@@ -35,8 +35,8 @@ def tiff(record: bytes, max_pixels: int, planes: Planes) -> Decoded:
         if page.photometric not in _PLAIN and page.bitspersample <= 8 and {"Z", "T", "C"}.isdisjoint(series.axes):
             image = picture(record, "TIFF", max_pixels)
             if page.photometric == PHOTOMETRIC.YCBCR:
-                image.nodata = _nodata(page)
-            elif _nodata(page) is not None:
+                image.nodata = declared_nodata(page)
+            elif declared_nodata(page) is not None:
                 image.missing = interpret(upright(_stored_values(series, planes)[0], orientation), page).missing
         else:
             pixels, notes = _stored_values(series, planes)
@@ -50,7 +50,7 @@ def tiff(record: bytes, max_pixels: int, planes: Planes) -> Decoded:
 
 def interpret(stored: np.ndarray, page: tifffile.TiffPage) -> Decoded:
     """What the `[H, W, S]` stored values of a page, or of a part of it, mean by its tags."""
-    image, nodata = with_alpha(Decoded(stored), page), _nodata(page)
+    image, nodata = with_alpha(Decoded(stored), page), declared_nodata(page)
     shown = as_shown(image, page)
     if shown is image:
         shown.nodata = nodata
@@ -59,7 +59,7 @@ def interpret(stored: np.ndarray, page: tifffile.TiffPage) -> Decoded:
     return shown
 
 
-def _nodata(page: tifffile.TiffPage) -> float | None:
+def declared_nodata(page: tifffile.TiffPage) -> float | None:
     value = float(page.tags.valueof(GDAL_NODATA, "").strip("\0 ").replace(",", ".") or "nan")
     return value if math.isfinite(value) else None
 

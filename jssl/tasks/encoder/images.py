@@ -8,6 +8,7 @@ from typing import TypeVar
 from jssl import data
 from jssl.compute import Compute
 from jssl.config import schema
+from jssl.data.windows import Shrinking
 from jssl.evals import knn
 from jssl.task import Inputs, Task
 from jssl.tasks.encoder.config import EncoderConfig
@@ -27,7 +28,7 @@ class Images:
         if not (complete or config.data.path):
             return cls(None, _assumed_pixels(config), config)
         stand_in = None if config.data.path or config.mode == "train" else config.evaluation.train_path or None
-        dataset = data.open_dataset(config.data, stand_in)
+        dataset = data.open_dataset(config.data, stand_in, shrinking=Shrinking(max(config.crops.global_crops_size)))
         return cls(dataset, dataset.pixels, config)
 
     @functools.cached_property

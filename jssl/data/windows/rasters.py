@@ -1,0 +1,249 @@
+"""One large image file, with its levels from the finest to the coarsest."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import io
+import itertools
+import math
+import re
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import PHOTOMETRIC
+
+from jssl.data.config import DataConfig
+from jssl.data.decode import SNIFFED_BYTES, Decoded, channels_first, decode, sniff
+from jssl.data.decode.base import optional
+from jssl.data.decode.tiff import as_shown, band_names, declared_nodata, with_alpha
+from jssl.data.pixels import Planes
+from jssl.data.sources.base import read_file
+from jssl.data.sources.folder import suffix
+from jssl.data.unreadable import Unreadable
+from jssl.data.windows.scale import Georeference, PixelSize, microscope_pixel_size
+from jssl.data.windows.tiles import Box, OpenFile, Tiles
+from jssl.errors import UsageError, require
+
+# The first file of several of these is a small JPEG or TIFF, which would pass for the slide.
+_OTHER_SLIDES = {
+    "mrxs": "MIRAX",
+    "vsi": "Olympus VSI",
+    "vms": "Hamamatsu VMS",
+    "czi": "Zeiss CZI",
+    "isyntax": "iSyntax",
+}
+_NOT_THE_SPECIMEN = re.compile(r"(label|macro|thumbnail|overview|map)( image)?", re.IGNORECASE)
+_AS_STORED = PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR
+_OFFSET_TAGS = 273, 279, 324, 325
+_GEOJP2 = bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03")  # The box of a JPEG 2000 file that holds GeoTIFF's tags.
+
+
+class Raster(abc.ABC):
+    shapes: list[tuple[int, int]]  # Each level's height and width.
+    pixel_size: PixelSize | None = None
+    georeference: Georeference | None = None
+    is_slide = False
+    in_strips = False  # Reading any part of a row decodes all of it.
+    held_bytes = 0
+    notes: tuple[str, ...] = ()
+
+    @abc.abstractmethod
+    def read(self, level: int, box: Box) -> Decoded:
+        """Raises OSError or Unreadable."""
+
+
+class Header(NamedTuple):
+    shape: tuple[int, int]
+    is_slide: bool = False  # By its format.
+    is_scene: bool = False  # Georeferenced or in tiles.
+
+
+def read_header(path: str) -> Header | None:
+    """Decodes nothing. None if the file cannot be told about so cheaply; reading it will say what is wrong."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if sniff(read_file(path, 0, SNIFFED_BYTES)) == "TIFF":
+            with tifffile.TiffFile(path) as file:
+                series = _specimen(file)
+                return Header(_shape(series), file.is_svs or file.is_ndpi, file.is_geotiff or series.keyframe.is_tiled)
+        with Image.open(path) as image:
+            return Header((image.height, image.width))
+    return None
+
+
+def open_raster(path: str, config: DataConfig) -> Raster:
+    """Raises OSError or Unreadable."""
+    require(
+        suffix(path) not in _OTHER_SLIDES,
+        f"{path} is a {_OTHER_SLIDES.get(suffix(path))} slide, which cannot be read. Convert it to OME-TIFF.",
+    )
+    if sniff(read_file(path, 0, SNIFFED_BYTES)) != "TIFF":
+        return WholeRaster(path, config)
+    try:
+        with tifffile.TiffFile(path) as file:
+            series = _specimen(file)
+            raster = TiffRaster(file, series, config) if _is_plain(series) else WholeRaster(path, config)
+            raster.georeference = Georeference.of(series.keyframe)
+            if raster.georeference:
+                raster.pixel_size = raster.georeference.pixel_size
+            else:
+                raster.pixel_size = microscope_pixel_size(file, series.keyframe)
+                raster.is_slide = not file.is_geotiff and bool(series.keyframe.is_tiled or raster.pixel_size)
+            return raster
+    except (Unreadable, UsageError, OSError):
+        raise
+    except Exception as error:  # The parser raises nearly every type on damaged input.
+        raise Unreadable(f"a damaged or unsupported TIFF file ({f'{error}'[:200] or type(error).__name__})") from error
+
+
+class WholeRaster(Raster):
+    """A file that can only be decoded all at once, such as a PNG."""
+
+    in_strips = True
+
+    def __init__(self, path: str, config: DataConfig) -> None:
+        content = read_file(path)
+        self._image = decode(content, config.max_pixels, planes=config.planes)
+        self.shapes, self.held_bytes = [self._image.pixels.shape[:2]], self._image.pixels.nbytes
+        if content[4:8] == b"jP  " and (at := content.find(_GEOJP2, 0, 2**20)) > 0:
+            with tifffile.TiffFile(io.BytesIO(content[at + len(_GEOJP2) : at + 2**20])) as file:
+                self.georeference = Georeference.of(file.pages.first)
+            self.pixel_size = self.georeference and self.georeference.pixel_size
+
+    def read(self, level: int, box: Box) -> Decoded:
+        part = np.s_[box.top : box.top + box.height, box.left : box.left + box.width]
+        missing = self._image.missing
+        return dataclasses.replace(
+            self._image, pixels=self._image.pixels[part].copy(), missing=None if missing is None else missing[part]
+        )
+
+
+class TiffRaster(Raster):
+    def __init__(self, file: tifffile.TiffFile, series: tifffile.TiffPageSeries, config: DataConfig) -> None:
+        page = series.keyframe
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in tifffile.TIFF.UNPREDICTORS:
+            optional("imagecodecs", f"TIFF with {getattr(page.compression, 'name', page.compression)} compression")
+        if page.parent is not file:
+            raise Unreadable(f"it is a part of {page.parent.filename}")
+        open_file = functools.cache(OpenFile)
+
+        def tiles(page: tifffile.TiffPage | tifffile.TiffFrame | None) -> Tiles:
+            if page is None:
+                raise Unreadable("one of its channels is missing")
+            return Tiles(page, open_file(page.parent.filehandle.path))
+
+        masks = {_shape(x): x.keyframe for other in file.series if other.keyframe.is_mask for x in other.levels}
+        levels = [x for x in series.levels if _is_level(x, series) and (_shape(x) in masks or not masks)] or [series]
+        levels.sort(key=_shape, reverse=True)
+        self.shapes = list(map(_shape, levels))
+        numbers, self.notes = _choose_pages(series, config.planes)
+        self._pages = [[[tiles(level[number]) for number in stack] for stack in numbers] for level in levels]
+        self._masks = [tiles(masks[shape]) if shape in masks else None for shape in self.shapes]
+        finest = self._pages[0][0][0]
+        if not finest.is_raw and math.prod(finest.tile) > config.max_pixels:
+            raise Unreadable(
+                f"it is stored in pieces of {finest.tile[0]} x {finest.tile[1]}, which is over "
+                f"data.max_pixels={config.max_pixels}; save it in tiles or raise the limit"
+            )
+        self.in_strips = not (page.is_tiled or finest.is_raw)
+        if sum(_may_be_specimen(x) and 4 * math.prod(_shape(x)) > math.prod(_shape(series)) for x in file.series) > 1:
+            self.notes += ("the largest of several images is taken",)
+        self._page, self._nodata, self._names = page, declared_nodata(page), band_names(file, page)
+        self._alpha = len(numbers) == 1 and _has_alpha(self._pages[-1][0][0])
+        _ = page.colormap  # tifffile reads it when it is first asked for, and the file is about to close.
+        # A slide's offsets take megabytes as Python's numbers, and many slides are open at once.
+        for level in levels:
+            level.keyframe.dataoffsets = level.keyframe.databytecounts = ()
+            for code in _OFFSET_TAGS:
+                if code in level.keyframe.tags:
+                    del level.keyframe.tags[code]
+
+    def read(self, level: int, box: Box) -> Decoded:
+        bands, gaps = [], []
+        for stack in self._pages[level]:
+            planes, unwritten = zip(*(tiles.read(box) for tiles in stack), strict=True)
+            bands.append(functools.reduce(np.maximum, planes))
+            gaps += [gap for gap in unwritten if gap is not None]
+        if mask := self._masks[level]:
+            gaps.append(mask.read(box)[0][..., :1] == 0)
+        image = Decoded(bands[0] if len(bands) == 1 else np.concatenate(bands, axis=2), self._alpha, self._nodata)
+        if self._page.photometric not in _AS_STORED and (shown := as_shown(image, self._page)) is not image:
+            if self._nodata is not None:  # It names a stored value, which the colours replace.
+                gaps.append((image.pixels == self._nodata).all(axis=2, keepdims=True))
+            image = dataclasses.replace(shown, nodata=None)
+        image.missing = np.any(gaps, axis=0) if gaps else None
+        image.band_names = self._names if len(self._names) == image.pixels.shape[2] else ()
+        return image
+
+
+def _has_alpha(tiles: Tiles) -> bool:
+    """Judged once, from places all over a level, since one window may look opaque or clear by chance."""
+    if tuple(tiles.page.extrasamples)[-1:] not in ((1,), (2,)):
+        return False
+    height, width, sample = min(tiles.height, 16), min(tiles.width, 16), []
+    for down, across in itertools.product((0.15, 0.5, 0.85), repeat=2):
+        with contextlib.suppress(Unreadable):
+            box = Box(int(down * (tiles.height - height)), int(across * (tiles.width - width)), height, width)
+            sample.append(tiles.read(box)[0])
+    return bool(sample) and with_alpha(Decoded(np.concatenate(sample)), tiles.page).alpha
+
+
+def _shape(series: tifffile.TiffPageSeries) -> tuple[int, int]:
+    return series.keyframe.imagelength, series.keyframe.imagewidth
+
+
+def _may_be_specimen(series: tifffile.TiffPageSeries) -> bool:
+    """A slide's label, and the macro picture that shows it, can name the patient."""
+    page = series.keyframe
+    named = _NOT_THE_SPECIMEN.fullmatch(series.name or "") and series.kind != "shaped"
+    described = re.search(r"^(label|macro)\b", page.description, re.IGNORECASE | re.MULTILINE)
+    is_ndpi_macro = series.kind == "ndpi" and page.tags.valueof(65421, 1) < 0  # Its magnification.
+    return not (page.is_mask or named or described or is_ndpi_macro)
+
+
+def _specimen(file: tifffile.TiffFile) -> tifffile.TiffPageSeries:
+    if not (found := list(filter(_may_be_specimen, file.series))):
+        raise Unreadable("it holds no picture but a slide's label or overview" if file.series else "it holds no image")
+    return max(found, key=lambda series: math.prod(_shape(series)))
+
+
+def _is_level(level: tifffile.TiffPageSeries, series: tifffile.TiffPageSeries) -> bool:
+    """tifffile takes any picture of about a half, a third or a quarter of the size for one."""
+    same = (level.keyframe.dtype, _leading(level)) == (series.keyframe.dtype, _leading(series))
+    return level is series or (same and _may_be_specimen(level) and _is_plain(level))
+
+
+def _leading(series: tifffile.TiffPageSeries) -> list[tuple[str, int]]:
+    """The axes along which the pages are stacked, with their lengths."""
+    return [(axis, n) for axis, n in zip(series.axes, series.shape, strict=True) if axis not in series.keyframe.axes]
+
+
+def _choose_pages(series: tifffile.TiffPageSeries, planes: Planes) -> tuple[list[list[int]], tuple[str, ...]]:
+    """For each band or group of bands, the pages of which it is the maximum; and what was chosen, for the log."""
+    axes, is_colour = _leading(series), series.keyframe.photometric > PHOTOMETRIC.MINISBLACK
+    numbers, notes, depth = np.arange(len(series)).reshape([n for _, n in axes]), [], 1
+    for at, (axis, count) in reversed(list(enumerate(axes))):
+        if axis == "Z" and planes == "max":
+            numbers, depth = np.moveaxis(numbers, at, -1), count
+            notes.append(f"the maximum of {count} depths is taken")
+        elif (axis in "ZT" and planes != "bands") or (axis in "IQ" and is_colour):
+            numbers = numbers.take(chosen := count // 2 * (axis == "Z"), at)
+            notes.append(f"{ {'Z': 'depth', 'T': 'time'}.get(axis, 'page') } {chosen + 1} of {count} is taken")
+    return np.reshape(numbers, (-1, depth)).tolist(), tuple(notes)
+
+
+def _is_plain(series: tifffile.TiffPageSeries) -> bool:
+    """Whether each page is a picture that can be read in parts."""
+    page = series.keyframe
+    is_sideways = series.axes == "QYX" and not channels_first(series.shape)  # How tifffile saves [H, W, C] unasked.
+    is_jpeg = "JP" in getattr(page.compression, "name", "")  # Their decoders give RGB.
+    return (
+        (page.photometric <= PHOTOMETRIC.SEPARATED or (page.photometric == PHOTOMETRIC.YCBCR and is_jpeg))
+        and page.imagedepth == 1
+        and (page.photometric == PHOTOMETRIC.PALETTE or not 1 < page.bitspersample < 8)
+        and math.prod(n for _, n in _leading(series)) == len(series)
+        and not is_sideways
+    )

@@ -1,0 +1,103 @@
+"""How large a file's pixels are, and where on Earth they lie."""
+
+import dataclasses
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+import tifffile
+
+Tag = tuple[int, str, int, object, bool]  # As tifffile writes one.
+
+_PIXEL_SCALE, _TIE_POINTS, _MATRIX, _KEYS, _DOUBLES, _TEXT = 33550, 33922, 34264, 34735, 34736, 34737
+_MODEL_TYPE, _RASTER_TYPE, _LINEAR_UNITS = 1024, 1025, 3076
+_GEOGRAPHIC, _PIXEL_IS_AREA, _PIXEL_IS_POINT, _METRE = 2, 1, 2, 9001
+_MICROMETRES = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "micron": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
+_RESOLUTION_UNITS = {2: 25400.0, 3: 1e4, 4: 1e3, 5: 1.0}
+_PRINTED = 50  # A pixel of more micrometres than this is a program's default for printing.
+
+
+class PixelSize(NamedTuple):
+    value: float
+    unit: str
+
+    def __str__(self) -> str:
+        return f"{self.value:.4g} {self.unit}".strip()
+
+
+@dataclasses.dataclass(frozen=True)
+class Georeference:
+    """Maps the corners of pixels, as (column, row), to a CRS: by a matrix, or else by control points."""
+
+    matrix: np.ndarray | None  # [4, 4], as in the TIFF tag.
+    points: np.ndarray | None = None  # [N, 6]: column, row, 0, X, Y, Z.
+    keys: tuple[int, ...] = ()
+    doubles: tuple[float, ...] = ()
+    text: str = ""
+
+    @classmethod
+    def of(cls, page: tifffile.TiffPage) -> "Georeference | None":
+        def numbers(code: int) -> np.ndarray:
+            return np.ravel(page.tags.valueof(code, ())).astype(np.float64)
+
+        scale, points, matrix = numbers(_PIXEL_SCALE), numbers(_TIE_POINTS).reshape(-1, 6), numbers(_MATRIX)
+        keys = numbers(_KEYS).astype(int).reshape(-1, 4)
+        is_point = (keys[:, 0] == _RASTER_TYPE) & (keys[:, 3] == _PIXEL_IS_POINT)
+        keys[is_point, 3] = _PIXEL_IS_AREA
+        half = 0.5 * is_point.any()
+        crs = tuple(keys.ravel().tolist()), tuple(numbers(_DOUBLES).tolist()), page.tags.valueof(_TEXT, "")
+        if len(scale) >= 2 and scale[:2].all() and len(points):
+            i, j, _, x, y, _ = points[0]
+            matrix = np.diag([scale[0], -scale[1], 0, 1])
+            matrix[:2, 3] = x - i * scale[0], y + j * scale[1]
+        if matrix.size == 16:
+            matrix = matrix.reshape(4, 4)
+            matrix[:2, 3] -= half * matrix[:2, :2].sum(axis=1)
+            return cls(matrix, None, *crs)
+        return cls(None, points + np.array([half, half, 0, 0, 0, 0]), *crs) if len(points) else None
+
+    @property
+    def pixel_size(self) -> PixelSize | None:
+        if self.matrix is None or not 0 < (size := math.hypot(*self.matrix[:2, 0])) < math.inf:
+            return None
+        keys = dict(zip(self.keys[4::4], self.keys[7::4], strict=True))
+        if keys.get(_MODEL_TYPE) == _GEOGRAPHIC:
+            return PixelSize(size, "degrees")
+        return PixelSize(size, "m" if keys.get(_LINEAR_UNITS) == _METRE else "units of the CRS")
+
+    def tags(self, zoom: float) -> list[Tag]:
+        """For a picture with the same corner, whose pixels are `zoom` times as large."""
+        numbers: dict[int, np.ndarray] = {_DOUBLES: np.array(self.doubles)}
+        if self.matrix is not None:
+            numbers[_MATRIX] = self.matrix * [zoom, zoom, 1, 1]
+        elif self.points is not None:
+            numbers[_TIE_POINTS] = self.points / [zoom, zoom, 1, 1, 1, 1]
+        tags: list[Tag] = [(code, "d", x.size, x.ravel().tolist(), True) for code, x in numbers.items() if x.size]
+        if self.keys:
+            tags.append((_KEYS, "H", len(self.keys), self.keys, True))
+        if self.text:
+            tags.append((_TEXT, "s", 0, self.text.encode(), True))
+        return tags
+
+
+def microscope_pixel_size(file: tifffile.TiffFile, page: tifffile.TiffPage) -> PixelSize | None:
+    """`page` is of the finest level."""
+    size = 0.0
+    if file.is_svs:  # Its resolution tags, if any, are not the scanner's.
+        if found := re.search(r"\bMPP\s*=\s*(\d*[.,]?\d+)", file.pages.first.description):
+            size = float(found[1].replace(",", "."))
+    elif file.is_ome:
+        for pixels in re.findall(r"<(?:\w+:)?Pixels\s[^>]*>", file.ome_metadata or ""):
+            facts = dict(re.findall(r"""(\w+)=["']([^"']*)["']""", pixels))
+            if facts.get("SizeX") == str(page.imagewidth):
+                unit = _MICROMETRES.get(facts.get("PhysicalSizeXUnit", "µm").replace("&#181;", "µ"), 0)
+                size = float(facts.get("PhysicalSizeX", 0)) * unit
+                break
+    elif (resolution := page.tags.valueof("XResolution", (0, 1)))[0]:
+        unit = _RESOLUTION_UNITS.get(page.resolutionunit, 0)
+        if file.is_imagej:
+            unit = _MICROMETRES.get((file.imagej_metadata or {}).get("unit", "").replace("\\u00B5", "µ"), unit)
+        size = unit * resolution[1] / resolution[0]
+        size *= size <= _PRINTED
+    return PixelSize(size, "µm") if size > 0 else None

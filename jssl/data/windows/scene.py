@@ -1,0 +1,123 @@
+"""A scene or slide, read at any pixel size: from one file, or from one file for each band."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jssl.data.config import DataConfig
+from jssl.data.conform import storage_dtype
+from jssl.data.decode import Decoded
+from jssl.data.geometry import resize_into
+from jssl.data.pixels import holes
+from jssl.data.unreadable import Unreadable
+from jssl.data.windows.rasters import Raster, open_raster
+from jssl.data.windows.tiles import Box
+
+_COARSER = 1.05  # A level's pixels may be this much larger than those asked for.
+
+
+class Scene:
+    """Places are in the pixels of the finest level of the finest band. What it reads has no alpha channel."""
+
+    def __init__(self, paths: Sequence[str], config: DataConfig, band_names: tuple[str, ...] = ()) -> None:
+        self.rasters = [open_raster(path, config) for path in paths]
+        self.finest = max(self.rasters, key=lambda raster: raster.shapes[0])
+        self.height, self.width = self.finest.shapes[0]
+        self._max_pixels, self._nodata, self._names = config.max_pixels, config.nodata, band_names
+
+    def read(self, top: float, left: float, shape: tuple[int, int], zoom: float) -> Decoded:
+        """`shape` pixels, each of them `zoom` of the scene's wide. Raises OSError or Unreadable."""
+        return _stacked([_resized(self._stored(x, top, left, shape, zoom), shape) for x in self.rasters], self._names)
+
+    def glance(self, top: float, left: float, shape: tuple[int, int], zoom: float) -> Decoded:
+        """As `read`, but each pixel is one stored pixel, and not a mean."""
+        return _stacked([thinned(self._stored(x, top, left, shape, zoom), shape) for x in self.rasters], self._names)
+
+    def shrink(self, zoom: float) -> float:
+        """How many stored pixels a side are read for one."""
+        return zoom * self.finest.shapes[self._level(self.finest, zoom)][1] / self.width
+
+    def _level(self, raster: Raster, zoom: float) -> int:
+        return max(
+            (i for i, (_, width) in enumerate(raster.shapes) if self.width / width <= _COARSER * zoom), default=0
+        )
+
+    def _stored(self, raster: Raster, top: float, left: float, shape: tuple[int, int], zoom: float) -> Decoded:
+        level = self._level(raster, zoom)
+        rows, columns = raster.shapes[level]
+        ratio = columns / self.width
+        height, width = (
+            min(max(round(n * zoom * ratio), 1), most) for n, most in zip(shape, (rows, columns), strict=True)
+        )
+        if height * width > self._max_pixels:
+            raise Unreadable(
+                f"a window covers {height} x {width} of its pixels, which is over data.max_pixels={self._max_pixels}"
+            )
+        top, left = min(round(top * rows / self.height), rows - height), min(round(left * ratio), columns - width)
+        image = raster.read(level, Box(top, left, height, width))
+        if image.alpha:
+            colours = Decoded(image.pixels[..., :-1], nodata=image.nodata, band_names=image.band_names[:-1])
+            image = _with_missing(colours, image.missing, image.pixels[..., -1:] == 0)
+        if image.nodata is None:
+            image.nodata = self._nodata
+        elif self._nodata not in (None, image.nodata):
+            image = _with_missing(image, image.missing, (image.pixels == self._nodata).all(axis=2, keepdims=True))
+        return image
+
+
+def has_data(image: Decoded) -> np.ndarray:
+    """`[H, W]`: where any band has a value."""
+    marked = holes(image.pixels, image.nodata)
+    present = np.ones(image.pixels.shape[:2], bool) if marked is None else ~marked.all(axis=2)
+    return present if image.missing is None else present & ~image.missing[..., 0]
+
+
+def is_tissue(rgb: np.ndarray) -> np.ndarray:
+    """`[H, W]`: where 8-bit pixels of a bright-field slide are coloured, unlike glass and the scanner's black."""
+    red, green, blue = np.moveaxis(rgb, 2, 0)
+    high, low = np.maximum(np.maximum(red, green), blue), np.minimum(np.minimum(red, green), blue)
+    return (high - low > np.float32(0.07) * high) & (high > 25)
+
+
+def _with_missing(image: Decoded, *masks: np.ndarray | None) -> Decoded:
+    found = [mask for mask in masks if mask is not None and mask.any()]
+    return dataclasses.replace(image, missing=np.any(found, axis=0) if found else None)
+
+
+def thinned(image: Decoded, shape: tuple[int, int]) -> Decoded:
+    at = np.ix_(*((2 * np.arange(n) + 1) * size // (2 * n) for n, size in zip(shape, image.pixels.shape, strict=False)))
+    return dataclasses.replace(
+        image, pixels=image.pixels[at], missing=None if image.missing is None else image.missing[at]
+    )
+
+
+def _resized(image: Decoded, shape: tuple[int, int]) -> Decoded:
+    image = _with_missing(image, image.missing)
+    if image.pixels.shape[:2] == shape:
+        return image
+    pixels = image.pixels * np.uint8(255) if image.pixels.dtype == bool else image.pixels
+    pixels = np.ascontiguousarray(pixels, storage_dtype(pixels.dtype))
+    if image.missing is None:
+        resize_into(out := np.empty((*shape, pixels.shape[2]), pixels.dtype), pixels, image.nodata)
+        return dataclasses.replace(image, pixels=out)
+    # As NaN, what lies under a mask is kept out of its neighbours.
+    marked = holes(pixels, image.nodata)
+    gaps = image.missing if marked is None else image.missing | marked
+    resize_into(out := np.empty((*shape, pixels.shape[2]), np.float32), np.where(gaps, np.float32(math.nan), pixels))
+    missing = np.isnan(out).all(axis=2, keepdims=True)
+    if pixels.dtype.kind != "f":
+        values = pixels[~np.broadcast_to(gaps, pixels.shape)]
+        out = np.rint(out).clip(values.min(), values.max()) if values.size else out
+        out = np.nan_to_num(out, nan=image.nodata or 0).astype(pixels.dtype)
+    return dataclasses.replace(image, pixels=out, missing=missing)
+
+
+def _stacked(bands: list[Decoded], names: tuple[str, ...]) -> Decoded:
+    if not names:
+        return bands[0]
+    pixels = np.concatenate([band.pixels for band in bands], axis=2)
+    return _with_missing(
+        dataclasses.replace(bands[0], pixels=pixels, band_names=names), *(band.missing for band in bands)
+    )
