@@ -39,17 +39,17 @@ def open_sets(
 ) -> dict[str, LabelledSets]:
     """The run's k-NN evaluators by name: `knn` for `evaluation.val_path`, and those of `evaluation.sets`."""
 
-    def labelled(path: str, key: str) -> Labelled:
+    def labelled(path: str, key: str, like: data.Dataset) -> Labelled:
         require(
             path or training.labels is not None,
             f"k-NN needs labels, but data.path has none. Set {key} to images in one folder for each class.",
         )
-        dataset = data.open_dataset(data_config, path, key=key, like=training.pixels) if path else training
+        dataset = data.open_dataset(data_config, path, key=key, like=like.pixels) if path else training
         return Labelled.of(dataset, key if path else "data.path", config.max_images)
 
     def open_pair(paths: EvaluationConfig | EvaluationSet, section: str, prefix: str) -> LabelledSets:
-        train = labelled(paths.train_path, f"{section}.train_path")
-        val = labelled(paths.val_path, f"{section}.val_path")
+        train = labelled(paths.train_path, f"{section}.train_path", training)
+        val = labelled(paths.val_path, f"{section}.val_path", train.dataset)
         return LabelledSets(prefix, train, val.matched(train.classes, train.key))
 
     require("knn" not in config.sets, "The name knn is that of evaluation.val_path. Rename evaluation.sets.knn.")

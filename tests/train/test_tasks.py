@@ -8,6 +8,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from jssl import data, tasks
+from jssl.compute import Compute
+from jssl.config import schema
 from jssl.trainer import batches
 from tests.support import ROOT, column, rows, saved_arrays, train
 from tests.train.cases import CASES, WITHOUT_STEPS
@@ -110,3 +113,18 @@ def test_a_task_without_steps_scores_the_same_on_four_devices_and_in_a_rerun(tmp
         return rows(tmp_path / folder, "evaluator")
 
     assert scores("one", 1) == scores("four", 4) == scores("one", 1) != []
+
+
+@pytest.mark.parametrize("task", ["probe", "linear"])
+def test_deep_images_are_read_by_the_training_set_s_range_or_else_by_a_stored_one(tmp_path, task):
+    for name, white in {"train": 4000, "val": 900}.items():
+        np.save(tmp_path / f"{name}.npy", np.full((4, 8, 8, 3), white, np.uint16))
+        np.save(tmp_path / f"{name}_labels.npy", np.arange(4))
+    settings = CASES[task].settings | {f"evaluation.{name}_path": tmp_path / f"{name}.npy" for name in ("train", "val")}
+    kind, given = tasks.load_config(CASES[task].config, {key: str(value) for key, value in settings.items()})
+    opened, real = [], data.open_dataset
+    with mock.patch.object(data, "open_dataset", lambda *x, **y: opened.append(real(*x, **y)) or opened[-1]):
+        inputs = kind.open(given, True)
+    assert inputs.config.data.value_range == (0, 4095) and [each.read(0).max() for each in opened] == [249, 56]
+    inputs.build(schema.replace(inputs.config, kind.added_keys), Compute(), 1)  # As for a run that stored no range.
+    assert [each.read(0).max() for each in opened] == [16, 4]

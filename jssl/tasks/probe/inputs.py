@@ -45,7 +45,10 @@ def open_all(config: ProbeConfig, complete: bool) -> tuple[ProbeConfig, Opened]:
     config = schema.replace(config, changes)
     n_tokens, width = _token_shape(config, encoder, pixels)
     training = Clips(config, pixels, path, key) if path else None
-    val = Clips(config, pixels, val_path, "evaluation.val_path") if val_path else None
+    like = training.dataset.pixels if training and config.media == "image" else pixels  # One range for both sets.
+    if like.is_picture and like.value_range:
+        config = schema.replace(config, {"data.value_range": like.value_range})
+    val = Clips(config, like, val_path, "evaluation.val_path") if val_path else None
     return _with_data(config, training), Opened(encoder, pixels, n_tokens, width, training, val)
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from jssl import data
 from jssl.compute import Compute
+from jssl.data import ranges
 from jssl.errors import require
 from jssl.evals import frozen
 from jssl.evals.sets import fixed_sample
@@ -61,6 +62,8 @@ def open_inputs(config: ProbeConfig, complete: bool) -> Inputs[ProbeConfig]:
 
 def _build(opened: Opened, config: ProbeConfig, compute: Compute, n_devices: int) -> Task:
     _check(opened, config, compute)
+    for clips in filter(None, [opened.training, opened.val]):
+        clips.dataset.use_range(config.data.value_range)
     own, tokens = config.probe, make_tokens(config, opened.encoder, compute)
     classifier = AttentiveClassifier(own.depth, own.num_heads, len(own.classes or ()) or _ASSUMED_CLASSES, compute)
     feed, unreadable = ClipFeed(opened.training, config, opened.pixels), data.UnreadableLog(config.data)
@@ -167,5 +170,6 @@ PROBE = TaskKind(
     Config=ProbeConfig,
     open=open_inputs,
     settled_keys=("probe.classes",),
+    added_keys=ranges.ADDED_KEYS,
     fixed_keys=("media", "probe", "custom_encoder.takes", "clips.rgb_*"),
 )

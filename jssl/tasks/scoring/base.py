@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Generic, NoReturn, Self, TypeVar, cast
 
 import jax
@@ -41,7 +41,10 @@ class Scored(Generic[C]):
         links.require_resolved("encoder", config.encoder)
         encoder = frozen.Frozen.open(config.encoder)
         resize, crop = _sizes(config, encoder, resizes_to_crop)
-        return cls(schema.replace(config, {"evaluation.resize_size": resize, "evaluation.crop_size": crop}), encoder)
+        return cls(config, encoder).with_changes({"evaluation.resize_size": resize, "evaluation.crop_size": crop})
+
+    def with_changes(self, changes: Mapping[str, object]) -> Self:
+        return type(self)(schema.replace(self.config, changes), self.encoder)
 
     def resolved(self, config: C, compute: Compute) -> Self:
         return type(self)(config, self.encoder.with_compute(compute))
@@ -52,11 +55,12 @@ class Scored(Generic[C]):
         return _sizes(self.config, self.encoder)
 
     def open_set(self, path: str, key: str, train: Labelled | None = None) -> Labelled:
-        """A set that is scored has its classes matched to those of `train`."""
+        """A set that is scored has its classes matched to those of `train`, and its pixels read by the same rule."""
         config = self.config
         key = "data.path" if not path and train is None and config.data.path else key
         chosen = None if key == "data.path" else path
-        dataset = data.open_dataset(config.data, chosen, key=key, like=self.encoder.pixels)
+        like = train.dataset.pixels if train else self.encoder.pixels
+        dataset = data.open_dataset(config.data, chosen, key=key, like=like)
         images = Labelled.of(dataset, key, config.evaluation.max_images)
         require(train or len(images.classes) > 1, f"{key} has one class only. Name images of two classes or more.")
         return images.matched(train.classes, train.key) if train else images
@@ -125,7 +129,7 @@ def without_steps(scored: Scored[C], complete: bool, prepare: Callable[[Labelled
         )
 
     sizes = {"train.batch_size": PerDevice(1), "train.group_size": 1, "train.micro_batch_size": 1}  # They fit anywhere.
-    return Inputs(config=schema.replace(scored.config, sizes), build=build, workers=scored.config.data.workers)
+    return Inputs(config=scored.with_changes(sizes).config, build=build, workers=scored.config.data.workers)
 
 
 def require_room(images: Labelled, needed: float, available: float | None, place: str) -> None:

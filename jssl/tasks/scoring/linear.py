@@ -16,6 +16,7 @@ import optax
 
 from jssl import data, optim, schedules
 from jssl.compute import Compute
+from jssl.data import ranges
 from jssl.errors import require
 from jssl.evals import accuracy, frozen
 from jssl.evals.features import Encoded, Predictor
@@ -62,9 +63,13 @@ def open_inputs(config: LinearConfig, complete: bool) -> Inputs[LinearConfig]:
         for name, path in config.linear.test_paths.items():
             sets[name] = scored.open_set(path, f"linear.test_paths.{name}", train)
         tries = scored.tries(train)
+        if train.dataset.pixels.is_picture:  # The run stores the range by which deeper images become pictures.
+            scored = scored.with_changes({"data.value_range": train.dataset.pixels.value_range})
 
     def build(config: LinearConfig, compute: Compute, n_devices: int) -> Task:
         own, unreadable = scored.resolved(config, compute), data.UnreadableLog(config.data)
+        for images in filter(None, [train, *sets.values()]):
+            images.dataset.use_range(config.data.value_range)
         dataset, n_classes = (train.dataset, len(train.classes)) if train else (None, _ASSUMED_CLASSES)
         feed = CropFeed(dataset, tries, own.encoder.pixels, own.sizes[1], config.linear, config.train)
         return Task(
@@ -204,6 +209,7 @@ def _conclude(config: LinearConfig, workdir: Path, evaluations: list[Metrics]) -
 LINEAR = TaskKind(
     Config=LinearConfig,
     open=open_inputs,
+    added_keys=ranges.ADDED_KEYS,
     fixed_keys=("encoder", "linear", "few_shot", "evaluation.crop_size", "evaluation.max_images"),
     free_keys=("linear.test_paths",),
 )
