@@ -74,13 +74,15 @@ def load(source: str | os.PathLike[str], *, dtype: str = "fp32") -> Encoder:
 
     `dtype` (fp32, bf16 or fp16) is what the network computes in. Features are float32 in any case.
     """
-    return importlib.import_module("jssl.weights").load(os.fspath(source), dtype=dtype)
+    with logs.root_unchanged():
+        return importlib.import_module("jssl.weights").load(os.fspath(source), dtype=dtype)
 
 
 def base_config(name: str | os.PathLike[str]) -> ConfigDict:
     """For a config to build on: a shipped one such as `vitl`, a file that `--config` takes, or a task's defaults such
     as `task:dino`."""
-    return importlib.import_module("jssl.tasks").read(name)
+    with logs.root_unchanged():
+        return importlib.import_module("jssl.tasks").read(name)
 
 
 def __dir__() -> list[str]:
@@ -92,4 +94,5 @@ if not TYPE_CHECKING:  # A checker would otherwise take any name for one of thes
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'jssl' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"jssl.{_HOMES[name]}"), name)
+        with logs.root_unchanged():
+            return getattr(importlib.import_module(f"jssl.{_HOMES[name]}"), name)

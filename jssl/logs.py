@@ -27,13 +27,24 @@ class _Console(logging.Handler):
 _console = _Console()
 
 
+@contextlib.contextmanager
+def root_unchanged() -> Iterator[None]:
+    """Grain and orbax log through absl, even on import, which gives the root logger a handler if it has none. That
+    would change how the caller's program logs, and turn its own `logging.basicConfig` into a no-op."""
+    before = list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        logging.root.handlers[:] = before
+
+
 def start(*, defer: bool = False) -> contextlib.ExitStack:
     """Shows the log on the terminal until the returned context ends, which puts all logging back as it was.
 
     With `defer`, a program that has set up logging of its own gets the lines through that.
     """
-    undo, root, absl = contextlib.ExitStack(), logging.getLogger(), logging.getLogger("absl")
-    undo.callback(setattr, root, "handlers", list(root.handlers))  # absl gives the root logger a handler of its own.
+    undo, absl = contextlib.ExitStack(), logging.getLogger("absl")
+    undo.enter_context(root_unchanged())
     undo.callback(setattr, _logger, "propagate", _logger.propagate)
     undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
     undo.callback(_logger.setLevel, _logger.level)

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import jssl
 from jssl import weights
 from jssl.report import history
 from jssl.report.verdict import Verdict
@@ -27,4 +28,4 @@ class Run:
 
     def encoder(self, *, dtype: str = "fp32") -> weights.Encoder:
         """The moving average at the newest checkpoint, as `jssl.load(run.workdir)` gives it."""
-        return weights.load(self.workdir, dtype=dtype)
+        return jssl.load(self.workdir, dtype=dtype)
