@@ -110,6 +110,15 @@ def test_all_processes_fall_back_from_a_bit_that_only_one_reads(tmp_path):
             process.kill()
 
 
+def test_a_pre_emption_saves_and_exits_while_one_process_s_worker_is_stuck(tmp_path):
+    with Job(tmp_path / "run", ENDLESS | {"stalled_step": 8, "workers": 1}, config=TOY, processes=2) as job:
+        job.wait_for_step(4)
+        for process in job.processes:
+            os.killpg(process.pid, signal.SIGTERM)
+        assert job.wait(120) == [75, 75], job.output
+    assert checkpoint.steps(tmp_path / "run" / "checkpoints") == [rows(tmp_path / "run")[-1]["step"]]
+
+
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
     whole = train(tmp_path / "whole", config=TOY)
     train(tmp_path / "run", {"train.steps": 4}, config=TOY)

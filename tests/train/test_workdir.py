@@ -5,14 +5,17 @@ import shutil
 import threading
 from unittest import mock
 
+import numpy as np
 import pytest
 
-from jssl import stopping
+import jssl
+from jssl import cli, stopping
 from jssl.errors import JsslError, Preempted, UsageError
 from jssl.trainer import batches, checkpoint, workdir
 from tests import support
-from tests.support import ROOT, column, rows
+from tests.support import ROOT, column, rows, saved_arrays
 from tests.train import conftest
+from tests.train.test_checkpoints import flip_in
 
 train = functools.partial(support.train, config=conftest.TOY)
 STAGES = str(ROOT / "tests" / "recipes" / "toy_stages.py")
@@ -105,6 +108,20 @@ def test_stray_bytes_in_the_metrics_cost_no_row(tmp_path, mode):
     (tmp_path / "metrics.jsonl").write_bytes(b"".join(junk))
     train(tmp_path, settings | {"mode": mode})
     assert rows(tmp_path, "step") == whole + [whole[-1] | {"mode": "eval"}] * (mode == "eval")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax abandons its other reads.
+def test_every_reader_of_a_run_falls_back_from_a_flipped_bit(unbroken, finished, tmp_path):
+    path = "aux.student.teacher.backbone.blocks.attn.qkv.kernel"
+    flip_in(finished / "checkpoints" / "8", saved_arrays(finished, path)[path])
+    pixels = np.zeros((1, 16, 16, 3), "uint8")
+    earlier = jssl.load(unbroken / "checkpoints" / "4")(pixels).cls
+    assert (jssl.load(finished)(pixels).cls == earlier).all()
+    cli.execute(["export", str(finished), "--format=hf", f"--out={tmp_path / 'hf'}"])
+    np.testing.assert_allclose(jssl.load(tmp_path / "hf")(pixels).cls, earlier, atol=1e-6)
+    found = support.train(tmp_path / "other", {"checkpointing.resume_from": finished})
+    assert column(found).tolist() == column(rows(unbroken))[4:].tolist()
+    assert checkpoint.steps(finished / "checkpoints") == [4, 8]
 
 
 @pytest.mark.parametrize(
