@@ -121,7 +121,10 @@ def _start(
     chosen = cluster.on_first_process(lambda: resume.choose_checkpoint(config, folder))
     origin = resume.open_origin(Path(chosen), config, folder) if chosen else None
     stored_group = origin.stored.get("train.group_size") if origin and config.mode == "train" else None
-    program = Program(inputs, resume.with_stored_choices(kind, inputs, config, origin), hardware, stored_group)
+    stored_kernels = origin.metadata.get("kernels") if origin and not origin.is_earlier_stage else None
+    program = Program(
+        inputs, resume.with_stored_choices(kind, inputs, config, origin), hardware, stored_group, stored_kernels
+    )
     _check_purpose(program, origin, folder)
     if origin is None:
         return program, _at_first_step(program, program.make_state(optimizer=config.mode == "train")), None

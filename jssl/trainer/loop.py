@@ -233,6 +233,7 @@ class Loop:
             "elapsed_seconds": self.progress.elapsed,
             "data": {"fingerprint": self.program.inputs.fingerprint, "images": self.program.inputs.n_images},
             "digests": self._digests,
+            "kernels": self.program.layout.compute.record(),
             **self.task.exporter.metadata,
         }
         arrays = {path: array for path, array in flat_state(self.state).items() if path not in self._digests}
