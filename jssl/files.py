@@ -11,8 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-codecs.register_error("jssl.cp1252", lambda e: (e.object[e.start : e.end].decode("cp1252", "surrogateescape"), e.end))  # type: ignore[attr-defined]
-
 
 def cache_dir() -> Path:
     """Holds compiled programs and data indexes. All of it can be deleted between runs."""
@@ -39,6 +37,14 @@ def atomic(path: Path) -> Iterator[Path]:
         else:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def _as_cp1252(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "surrogateescape"), error.end
+
+
+codecs.register_error("jssl.cp1252", _as_cp1252)
 
 
 def open_text(path: Path) -> TextIO:

@@ -65,7 +65,7 @@ def convert(image: Decoded, info: PixelInfo, note: Note = lambda _: None) -> tup
     if changes or image.nodata not in (None, info.nodata):
         marked = holes(pixels, info.nodata if image.nodata is None else image.nodata)
         if marked is not None and info.rgb and not info.has_holes and pixels.dtype == np.uint8:
-            marked = marked.all(2, keepdims=True)  # A colour with one channel at 0 is still a colour.
+            marked = np.atleast_3d(marked.all(2))  # A colour with one channel at 0 is still a colour.
         if marked is not None:
             missing = marked if missing is None else missing | marked
     if missing is not None and not missing.any():
@@ -77,7 +77,7 @@ def convert(image: Decoded, info: PixelInfo, note: Note = lambda _: None) -> tup
         signed = pixels.dtype == np.int16  # OpenCV converts colours in the other three types only.
         code = cv2.COLOR_GRAY2RGB if info.channels == 3 else cv2.COLOR_RGB2GRAY
         pixels = np.atleast_3d(cv2.cvtColor(np.ascontiguousarray(pixels, np.float32 if signed else None), code))
-        missing = None if missing is None else missing.any(2, keepdims=True)
+        missing = None if missing is None else np.atleast_3d(missing.any(2))
     return pixels.astype(info.dtype, copy=False), missing
 
 

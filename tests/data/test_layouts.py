@@ -190,3 +190,8 @@ def test_labels_in_a_file_or_array_of_their_own(tmp_path):
     for path in (tmp_path, tmp_path / "*.h5", tmp_path / "split_train_x.h5", tmp_path / ".npy", both):
         pixels, names = contents(opened(path))
         assert (pixels == images).all() and names == list("0110"), path
+
+
+def test_pictures_that_are_left_out_beside_scenes_are_warned_of(stored, caplog):
+    dataset, _ = stored({f"{i}.png": PHOTO for i in range(3)} | {f"a_{x}.tif": band(1) for x in ("B02", "B03")})
+    assert len(dataset) == 1 and "3 files are left out because they name no band" in caplog.text

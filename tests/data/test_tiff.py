@@ -7,6 +7,7 @@ import pytest
 import tifffile
 
 from jssl.data import DataConfig, PixelInfo, open_dataset
+from jssl.data.decode import decode
 from jssl.data.packing import pack
 from jssl.errors import UsageError
 from tests.data.makers import bands, contents, folder_of, opened, picture, tiff
@@ -123,3 +124,9 @@ def test_bands_are_chosen_by_number_or_name_and_travel_with_the_format(tmp_path)
             opened(tmp_path, bands=wrong)
     with pytest.raises(UsageError, match="counting from 1"):
         DataConfig(bands=(0, 1))
+
+
+def test_an_alpha_band_after_many_bands_is_their_mask():
+    scene = np.dstack([DEEP, DEEP, HAS_DATA * np.uint16(65535)])
+    image = decode(bands(scene, geo=True, extrasamples=[0] * 5 + [2]), 10**6)
+    assert image.alpha and (image.missing[..., 0] != HAS_DATA).all()

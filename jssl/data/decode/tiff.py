@@ -94,9 +94,9 @@ def with_alpha(image: Decoded, page: tifffile.TiffPage) -> Decoded:
     """Programs that write measurements often flag a fourth band as opacity, whatever it holds. There it is believed
     only if nearly every pixel is wholly clear or wholly opaque, and the clear ones have no data."""
     pixels, last = image.pixels, image.pixels[..., -1:]
-    if tuple(page.extrasamples) not in ((1,), (2,)) or pixels.shape[2] != page.samplesperpixel:
+    if tuple(page.extrasamples)[-1:] not in ((1,), (2,)) or pixels.shape[2] != page.samplesperpixel:
         return image
-    if pixels.dtype == np.uint8 and not page.is_geotiff:
+    if pixels.dtype == np.uint8 and len(page.extrasamples) == 1 and not page.is_geotiff:
         return dataclasses.replace(image, alpha=True)
     opaque = np.count_nonzero(last == last.max()) if last.max() in (255, 65535) else 0
     if (opaque or not pixels.any()) and opaque >= 0.9 * np.count_nonzero(last):

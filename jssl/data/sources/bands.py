@@ -39,12 +39,15 @@ def find(source: IndexedSource, wanted: Sequence[int | str] | None, builder: Ind
     if 8 * sum(map(bool, map(_parse, sample))) <= len(sample):
         return None
     groups: dict[str, dict[str, int]] = collections.defaultdict(dict)
-    others, counted = set(), 0
+    others, counted, unrelated = set(), 0, 0
     for number, name in enumerate(source.index.names()):
-        counted += not _QUALITY_MASK.search(name)
+        if _QUALITY_MASK.search(name):
+            continue
+        counted += 1
         if parsed := _parse(name):
             groups[parsed[0]].setdefault(parsed[1], number)  # Names are sorted, so the finest resolution comes first.
         else:
+            unrelated += 1
             others.add(_WELL.sub("\0", name))
     # B02 and B03 beside C02 are the wells of a plate, and beside B17 they are numbered samples.
     scenes = [own for key, own in groups.items() if len(own) > 1 and _WELL.sub("\0", key) not in others]
@@ -62,6 +65,11 @@ def find(source: IndexedSource, wanted: Sequence[int | str] | None, builder: Ind
         f"each image is stacked from one file a band: {', '.join(names)}; "
         f"{len(source) - len(files) * len(names):,} other files are left out; data.channels=1 reads each file alone"
     )
+    if 2 * unrelated > counted:
+        builder.warnings.append(
+            f"{unrelated:,} files are left out because they name no band, while the others are stacked into scenes. "
+            "data.channels=1 or a list reads each file alone."
+        )
     if lacking := [own for own in scenes if not own.keys() >= set(names)]:
         builder.warnings.append(
             f"{len(lacking):,} scenes are left out because they lack some of the bands {', '.join(names)}, such as "

@@ -124,7 +124,8 @@ def _records(lines: Iterable[str], delimiter: str, root: Path, unclosed: list[st
     end, quoted = re.escape(delimiter), '(?:[^"]|"")*+'
     opens = re.compile(rf'((?:(?: *"{quoted}"|(?! *"))[^{end}]*+{end})*+ *)"({quoted})')
     closes = re.compile(rf'({quoted})"\s*?(?:{end}|$)')
-    opened, held = None, []
+    opened: re.Match[str] | None = None
+    held: list[str] = []
 
     def without_quote(opened: re.Match[str]) -> list[str]:
         unclosed.append(opened[0].strip())
