@@ -12,7 +12,6 @@ from PIL import (
     GifImagePlugin,
     Image,
     ImageOps,
-    Jpeg2KImagePlugin,
     JpegImagePlugin,
     PngImagePlugin,
     PpmImagePlugin,
@@ -32,7 +31,6 @@ _PILLOW: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "GIF": GifImagePlugin.GifImageFile,
     "PNM": PpmImagePlugin.PpmImageFile,
     "AVIF": AvifImagePlugin.AvifImageFile,
-    "JP2": Jpeg2KImagePlugin.Jpeg2KImageFile,
     "TIFF": TiffImagePlugin.TiffImageFile,
 }
 _JPEG_SHRINK = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}

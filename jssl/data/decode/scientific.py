@@ -7,7 +7,6 @@ import warnings
 import numpy as np
 
 from jssl.data.decode.base import Decoded, channels_first, check_size, optional
-from jssl.data.decode.pictures import picture
 from jssl.data.unreadable import Unreadable
 
 CODESTREAM = b"\xff\x4f\xff\x51"  # Begins the data of a JPEG 2000 image. Its sizes follow.
@@ -25,14 +24,12 @@ def npy(record: bytes, max_pixels: int) -> Decoded:
 
 
 def jpeg2000(record: bytes, max_pixels: int) -> Decoded:
-    """Pillow would stretch 12 or 15 bits to 16, cut deep colour to 8, and take any fourth band for opacity."""
+    """Pillow would stretch 12 or 15 bits to 16, cut deep colour to 8, and refuse GDAL's colour files."""
     start = 0 if record.startswith(CODESTREAM) else record.index(b"jp2c" + CODESTREAM) + 4
-    right, bottom, left, top, bands, depth = struct.unpack_from(">8x4I16xHB", record, start)
+    right, bottom, left, top, bands = struct.unpack_from(">8x4I16xH", record, start)
     check_size((bottom - top, right - left, bands), max_pixels)
     has_alpha = bands in (2, 4) and b"cdef" in record[:start]  # The box that says which channel is opacity.
-    if depth == 7 and bands - has_alpha in (1, 3):  # Eight bits without a sign.
-        return picture(record, "JP2", max_pixels)
-    codecs = optional("imagecodecs", "JPEG 2000 with more than 8 bits or 3 bands")
+    codecs = optional("imagecodecs", "Reading JPEG 2000")
     return Decoded(np.atleast_3d(codecs.jpeg2k_decode(record, planar=False, numthreads=1)), has_alpha)
 
 
