@@ -74,7 +74,7 @@ def test_control_points_and_the_georeference_of_jpeg_2000_reach_the_map(source, 
         assert found.gcps[1] == crs
     place = rasterio.Affine(1e-4, 0, 10, 0, -1e-4, 50)
     lossless = {"quality": 100, "reversible": True}
-    with rasterio.open(tmp_path / "a.jp2", "w", "JP2OpenJPEG", 64, 64, 3, crs, place, "uint8", **lossless) as file:
+    with rasterio.open(tmp_path / "a.jp2", "w", "JP2OpenJPEG", 64, 64, 3, crs, place, "uint16", **lossless) as file:
         file.write(pixels)
     embed(source, tmp_path / "a.jp2", out)
     with rasterio.open(out) as found:
