@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 # Start-up reads a fixed sample of each source, up to a number of images or bytes, whichever comes first.
 _SURVEY_IMAGES, _SURVEY_BYTES, _SURVEY_AT_LEAST = 256, 2**28, 8
 _DIGEST_IMAGES, _DIGEST_BYTES = 1024, 2**25
+_SAMPLED_WINDOWS = 128
 
 
 class Dataset:
@@ -119,7 +120,7 @@ class Dataset:
             digest.update(source.identity.encode())
         for part in self.ranges:
             budget = _DIGEST_BYTES
-            for index in evenly_spaced(part, _DIGEST_IMAGES):
+            for index in self.sampled(part, _DIGEST_IMAGES):
                 source, own = self._locate(index)
                 with contextlib.suppress(Unreadable, OSError):
                     content = source.stored(own) if isinstance(source, WindowSource) else source.record(own)
@@ -128,6 +129,10 @@ class Dataset:
                     if (budget := budget - len(content)) < 0:
                         break
         return digest.hexdigest()[:32]
+
+    def sampled(self, part: range, count: int) -> list[int]:
+        """What start-up reads. Windows come in order, so that a file which is decoded whole is decoded once."""
+        return sorted(evenly_spaced(part, _SAMPLED_WINDOWS)) if self.has_windows else evenly_spaced(part, count)
 
     def _locate(self, index: int) -> tuple[Source, int]:
         if not 0 <= index < len(self):
@@ -238,7 +243,7 @@ def _decoded(
 ) -> Iterator[Decoded]:
     """Start-up's sample, without the images that cannot be decoded or brought to `like`."""
     count = size = 0
-    for index in evenly_spaced(part, _SURVEY_IMAGES):
+    for index in dataset.sampled(part, _SURVEY_IMAGES):
         try:
             image = decode(dataset.record(index), dataset.max_pixels, 64, planes)
             if like is not None:

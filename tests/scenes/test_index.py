@@ -11,7 +11,7 @@ from PIL import Image
 
 from jssl import files
 from jssl.data import DataConfig, open_dataset
-from jssl.data.windows import Shrinking, cells, index, save_picture
+from jssl.data.windows import Shrinking, cells, index, rasters, save_picture
 from jssl.data.windows import source as source_module
 from jssl.errors import UsageError
 from tests.scenes.makers import assert_cut_from, corners, geo_tags, noise, section, windows, write_geotiff, write_svs
@@ -129,6 +129,15 @@ def test_few_files_stay_open_and_none_travels_to_a_worker(tmp_path, monkeypatch)
     assert_cut_from(pickle.loads(sent), section())
 
 
+def test_start_up_decodes_a_file_without_tiles_a_few_times_only(tmp_path, monkeypatch):
+    monkeypatch.setattr(source_module, "_MOST_HELD", 1)
+    decode, decoded = rasters.decode, []
+    monkeypatch.setattr(rasters, "decode", lambda *args, **options: decoded.append(1) or decode(*args, **options))
+    for name in "xyz":
+        Image.fromarray(noise(128, 128)).save(tmp_path / f"{name}.png")
+    assert windows(tmp_path).fingerprint and len(decoded) == 3 * 3  # For the index, the statistics and the digest.
+
+
 def test_the_picture_shows_what_was_kept(tmp_path):
     save_picture(windows(write_svs(tmp_path / "a.svs", section())).sources, tmp_path / "windows.png")
     picture = np.asarray(Image.open(tmp_path / "windows.png"))[30:, :420]  # A cell is 70 pixels wide.
@@ -146,9 +155,10 @@ def test_without_the_key_a_large_image_gets_a_warning_that_names_it(tmp_path, ca
 
 
 def test_labelled_tiles_are_scored_whole_and_slides_in_windows(tmp_path):
-    config = DataConfig(window_size=32, pixel_size=0.5)
+    config = DataConfig(path="scenes", window_size=32, pixel_size=0.5)
     Image.fromarray(noise(70, 70)).save(tile := tmp_path / "tile.png")
     assert open_dataset(config, tile, key="evaluation.val_path").read(0).shape == (70, 70, 3)
+    assert len(open_dataset(DataConfig(window_size=32), tile, key="evaluation.val_path")) == 4  # Scoring alone.
     assert len(open_dataset(config, write_svs(tmp_path / "a.svs", section()), key="evaluation.val_path")) == 6
 
 

@@ -9,7 +9,7 @@ import pytest
 import tifffile
 
 import jssl
-from jssl import cli
+from jssl import cli, tasks
 from jssl.data import stains
 from jssl.errors import UsageError
 from tests import support
@@ -111,14 +111,18 @@ def test_the_shipped_configs_adapt_an_encoder_that_then_maps_the_scene(source, t
     else:
         scene = write_svs(tmp_path / "a.svs", section(512, 768, np.s_[:]), tile=256)
     config = jssl.base_config(name)
-    config.data.update(path=str(scene), workers=1, bands=(3, 2, 1) if name == "satellite" else None)
-    config.student.init = str(source)
+    config.data.update(path=str(scene), workers=0, bands=(3, 2, 1))
+    config.student.init, config.evaluation.period, config.checkpointing.best = str(source), 0, ()
     config.train.update(steps=2, batch_size=8)
     config.crops.update(global_crops_size=16, local_crops_size=8, gram_teacher_crops_size=16, local_crops_number=2)
     for head in config.dino, config.ibot:
         head.update(head_n_prototypes=32, head_hidden_dim=16, head_bottleneck_dim=8)
+    kind, resolved = tasks.load_config(
+        name, {"data.path": str(scene), "student.init": str(source), "data.bands": "3,2,1"}
+    )
+    assert kind.open(resolved, False).n_images == 6  # As `jssl plan` opens it.
     run = jssl.train(config, tmp_path / "run")
-    assert np.isfinite(run.metrics[-1]["total_loss"])
+    assert np.isfinite(support.column(support.rows(tmp_path / "run"))[-1])
     assert run.encoder().embed(scene, window_size=256, workers=0).cls.shape == (6, 16)
     out = tmp_path / "map.tif"
     cli.execute(["embed", str(tmp_path / "run"), str(scene), f"--out={out}", "--workers=1", "--window-size=64"])

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLED = 16
 _MANY_TIMES, _NEVER_LARGE = 8, 1024  # An image is large from this many crops a side, but not below this many pixels.
-_TILE_WINDOWS = 4
+_SCENE_WINDOWS = 3  # With fewer windows a side, an image to be scored is a tile.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def cut(sources: Sequence[Source], config: DataConfig, key: str, shrinking: Shri
         config = dataclasses.replace(config, window_size=shrinking.default_window)
     found, reason = list[Source](), ""
     for source in sources:
-        if not is_files(source) or (key.startswith("evaluation.") and _are_tiles(source, config)):
+        if not is_files(source) or (key.startswith("evaluation.") and config.path and _are_tiles(source, config)):
             log.info("%s: these images are taken whole, and are not cut into windows", key)
             found.append(source)
         elif len(windows := WindowSource(source, config)):
@@ -86,9 +86,9 @@ def _warn_if_large(paths: Sequence[str], crop: int | None, key: str) -> None:
 
 def _are_tiles(source: Source, config: DataConfig) -> bool:
     """A run on scenes is often scored on labelled tiles, each of which is one example whatever its size."""
-    most = _TILE_WINDOWS * (config.window_size or 0)
+    least = _SCENE_WINDOWS * (config.window_size or 0)
     headers = [read_header(path) for path in _sampled_paths([source])]
-    return any(headers) and all(max(x.shape) <= most and not x.is_slide for x in headers if x)
+    return any(headers) and all(max(x.shape) < least and not x.is_slide for x in headers if x)
 
 
 def _sampled_paths(sources: Sequence[Source]) -> Iterator[str]:

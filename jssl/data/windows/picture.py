@@ -27,7 +27,7 @@ def save_picture(sources: Iterable[Source], path: Path) -> None:
         if isinstance(source, WindowSource)
         for turn, (file, text) in enumerate(source.index.facts["extra"]["pictures"].items())
     ]
-    if not (panels := [_panel(*rest) for _, *rest in sorted(found, key=lambda x: x[0])[:_MOST]]):
+    if not (panels := [_panel(*x[1:]) for x in sorted(found, key=lambda x: x[0])[:_MOST]]):
         return
     width, height = _SIDE + _GAP, max(panel.height for panel in panels) + _GAP
     sheet = Image.new("RGB", (width * min(len(panels), _COLUMNS), height * -(-len(panels) // _COLUMNS)), "white")

@@ -111,7 +111,7 @@ class WholeRaster(Raster):
         if content[4:8] == b"jP  " and (at := content.find(_GEOJP2, 0, 2**20)) > 0:
             with tifffile.TiffFile(io.BytesIO(content[at + len(_GEOJP2) : at + 2**20])) as file:
                 self.georeference = Georeference.of(file.pages.first)
-            self.pixel_size = self.georeference and self.georeference.pixel_size
+            self.pixel_size = self.georeference.pixel_size if self.georeference else None
 
     def read(self, level: int, box: Box) -> Decoded:
         part = np.s_[box.top : box.top + box.height, box.left : box.left + box.width]
@@ -181,7 +181,7 @@ class TiffRaster(Raster):
 
 def _has_alpha(tiles: Tiles) -> bool:
     """Judged once, from places all over a level, since one window may look opaque or clear by chance."""
-    if tuple(tiles.page.extrasamples)[-1:] not in ((1,), (2,)):
+    if not any(tiles.page.extrasamples[-1:]):
         return False
     height, width, sample = min(tiles.height, 16), min(tiles.width, 16), []
     for down, across in itertools.product((0.15, 0.5, 0.85), repeat=2):
@@ -230,7 +230,7 @@ def _choose_pages(series: tifffile.TiffPageSeries, planes: Planes) -> tuple[list
             numbers, depth = np.moveaxis(numbers, at, -1), count
             notes.append(f"the maximum of {count} depths is taken")
         elif (axis in "ZT" and planes != "bands") or (axis in "IQ" and is_colour):
-            numbers = numbers.take(chosen := count // 2 * (axis == "Z"), at)
+            numbers = np.asarray(numbers.take(chosen := count // 2 * (axis == "Z"), at))
             notes.append(f"{ {'Z': 'depth', 'T': 'time'}.get(axis, 'page') } {chosen + 1} of {count} is taken")
     return np.reshape(numbers, (-1, depth)).tolist(), tuple(notes)
 

@@ -70,7 +70,7 @@ class Scene:
 def has_data(image: Decoded) -> np.ndarray:
     """`[H, W]`: where any band has a value."""
     marked = holes(image.pixels, image.nodata)
-    present = np.ones(image.pixels.shape[:2], bool) if marked is None else ~marked.all(axis=2)
+    present = np.ones(image.pixels.shape[:2], bool) if marked is None else ~np.asarray(marked.all(axis=2))
     return present if image.missing is None else present & ~image.missing[..., 0]
 
 
@@ -106,7 +106,7 @@ def _resized(image: Decoded, shape: tuple[int, int]) -> Decoded:
     marked = holes(pixels, image.nodata)
     gaps = image.missing if marked is None else image.missing | marked
     resize_into(out := np.empty((*shape, pixels.shape[2]), np.float32), np.where(gaps, np.float32(math.nan), pixels))
-    missing = np.isnan(out).all(axis=2, keepdims=True)
+    missing = np.asarray(np.isnan(out).all(axis=2, keepdims=True))
     if pixels.dtype.kind != "f":
         values = pixels[~np.broadcast_to(gaps, pixels.shape)]
         out = np.rint(out).clip(values.min(), values.max()) if values.size else out

@@ -39,8 +39,9 @@ class Tiles:
     """One page. Strips, and the pieces of an NDPI level, are tiles of another shape."""
 
     def __init__(self, page: tifffile.TiffPage | tifffile.TiffFrame, file: OpenFile) -> None:
-        self._file = file
-        self.page = layout = page.keyframe
+        layout = page.keyframe
+        assert layout is not None
+        self.page, self._file = layout, file
         self.planes, _, self.height, self.width, self._samples = layout.shaped
         self.tile = (layout.tilelength, layout.tilewidth) if layout.is_tiled else (layout.rowsperstrip, self.width)
         self._grid = self.planes, math.ceil(self.height / self.tile[0]), math.ceil(self.width / self.tile[1])
