@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from jssl import logs, stopping
 from jssl.errors import JsslError, Preempted, UsageError
@@ -69,13 +69,16 @@ def train(config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLik
     return importlib.import_module("jssl.run.result").Run(folder.absolute())
 
 
-def load(source: str | os.PathLike[str], *, dtype: str = "fp32") -> Encoder:
+def load(
+    source: str | os.PathLike[str], *, dtype: str = "fp32", kernels: Literal["auto", "on", "off"] = "auto"
+) -> Encoder:
     """A jitted encoder from a work folder, an export, a weights file or a Hugging Face hub name.
 
-    `dtype` (fp32, bf16 or fp16) is what the network computes in. Features are float32 in any case.
+    `dtype` (fp32, bf16 or fp16) is what the network computes in. Features are float32 in any case. `kernels` chooses
+    jssl's own GPU kernels, as `train.kernels` does.
     """
     with logs.root_unchanged():
-        return importlib.import_module("jssl.weights").load(os.fspath(source), dtype=dtype)
+        return importlib.import_module("jssl.weights").load(os.fspath(source), dtype=dtype, kernels=kernels)
 
 
 def base_config(name: str | os.PathLike[str]) -> ConfigDict:

@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="images at a time (default: 32)")
     parser.add_argument("--workers", type=int, metavar="N", help="decoding processes (default: from the cores)")
     parser.add_argument("--dtype", choices=DTYPES, default="fp32", help="what the network computes in (default: fp32)")
+    parser.add_argument("--kernels", choices=("auto", "on", "off"), default="auto", help="as train.kernels")
     parser.add_argument("--bands", metavar="LIST", help="as data.bands, such as 4,3,2 (default: the weights' own)")
     parser.add_argument("--planes", metavar="CHOICE", help="as data.planes: middle, max or bands")
     parser.add_argument("--value-range", metavar="BLACK,WHITE", help="as data.value_range, such as 0,4095")
@@ -78,7 +79,7 @@ def _write_rows(args: argparse.Namespace, weights: Weights, config: data.DataCon
     unit = "window" if dataset.has_windows else "image"
 
     def batches() -> Iterator[Embeddings]:
-        encoder, feed = Encoder(weights, args.dtype), data.EvalImages(dataset, *sizes)
+        encoder, feed = Encoder(weights, args.dtype, args.kernels), data.EvalImages(dataset, *sizes)
         with tqdm(total=len(dataset), unit=unit) as bar:
             for done, batch in embed_batches(encoder, feed, args.patches, args.batch_size, args.workers):
                 bar.update(done - bar.n)
@@ -103,7 +104,9 @@ def _write_map(args: argparse.Namespace, weights: Weights, config: data.DataConf
         config, window_size=size // stride * stride, pixel_size=args.pixel_size, window_min_usable=0.01
     )
     dataset = data.open_dataset(config, args.images, key="FOLDER", like=weights.spec.pixels)
-    shape = write_map(Encoder(weights, args.dtype), dataset, args.out, args.pca, args.batch_size, args.workers)
+    shape = write_map(
+        Encoder(weights, args.dtype, args.kernels), dataset, args.out, args.pca, args.batch_size, args.workers
+    )
     log.info("Wrote a map of %d x %d patches in %d bands to %s, and %s.", *shape, args.out, preview_path(args.out))
 
 

@@ -116,7 +116,7 @@ class EvalFeed(abc.ABC):
     def batch(self, indices: Sequence[int]) -> Group:
         """Rows that are not `valid`, for padding (index -1) or an unreadable file, are zeros. `origins` names the
         others."""
-        batch = _zeros(self.spec, len(indices)) | {"valid": np.zeros(len(indices), bool), "origins": []}
+        batch: Group = _zeros(self.spec, len(indices)) | {"valid": np.zeros(len(indices), bool), "origins": []}
         for row, index in enumerate(map(int, indices)):
             if index < 0:
                 continue

@@ -16,6 +16,7 @@ from PIL import Image
 
 from jssl import data, files
 from jssl.data import windows
+from jssl.data.dataset import format_like
 from jssl.data.decode import SUFFIXES
 from jssl.data.sources.folder import suffix
 from jssl.data.user_source import ListSource
@@ -74,12 +75,14 @@ def window_options(
     return config, windows.Shrinking(crop_size, resize_size, is_wanted=window_size == 0)
 
 
-def places(dataset: data.Dataset, indices: np.ndarray) -> dict[str, np.ndarray]:
+def places(dataset: data.Dataset, indices: np.ndarray, origins: list[str]) -> dict[str, np.ndarray]:
     """Each row's `paths`, and for a set of windows its `x`, `y` and `side`."""
+    if not dataset.has_windows:  # Asking a source for the names again might mean reading its images again.
+        return {"paths": np.array(origins, np.str_)}
     rows = list(map(dataset.place, indices))
     found = {"paths": np.array([row[0] for row in rows], np.str_)}
     numbers = np.array([row[1:] for row in rows], np.int64).reshape(-1, 3)
-    return found | dict(zip(("x", "y", "side"), numbers.T, strict=True)) if dataset.has_windows else found
+    return found | dict(zip(("x", "y", "side"), numbers.T, strict=True))
 
 
 def open_images(
@@ -96,7 +99,7 @@ def open_images(
         if are_sources or config.window_size or windows.has_scenes(paths, shrinking.crop):
             return data.open_dataset(config, paths, key="x", like=pixels, shrinking=shrinking), False
     dataset = data.Dataset([[ListSource(items, "x")]], None, config.max_pixels)
-    dataset.pixels = pixels
+    dataset.pixels = format_like(pixels, dataset, config, "x")
     return dataset, not are_paths
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ import numpy as np
 
 from jssl import data, sharding, trees
 from jssl.compute import DTYPES, Compute
+from jssl.config import schema
 from jssl.errors import require
+from jssl.kernels import choice
 from jssl.models.backbone import Backbone, make_backbone, n_layers
 from jssl.models.views import Features
 from jssl.predict import predict
@@ -31,12 +33,15 @@ _MOST_PATCHES_A_SIDE = 128  # Attention's memory grows with the fourth power of 
 class Encoder:
     """Turns raw pixels into features, on the default device. Each new input shape is compiled once."""
 
-    def __init__(self, weights: Weights, dtype: str = "fp32") -> None:
+    def __init__(self, weights: Weights, dtype: str = "fp32", kernels: choice.Setting = "auto") -> None:
+        require(kernels in get_args(choice.Setting), f"kernels is {kernels!r}; choose from auto, on, off.")
         require(dtype in DTYPES, f"dtype is {dtype!r}; choose from {', '.join(DTYPES)}.")
         spec, config = weights.spec, dataclasses.replace(weights.spec.backbone, fp8_enabled=False)
         self.width, self.stride, self.channels = config.width, config.stride, config.channels
         self.resize_size, self.crop_size = spec.resize_size, spec.crop_size
-        self.pixels, self._model = spec.pixels, make_backbone(config, Compute(dtype=DTYPES[dtype]))
+        self.pixels, self._config, self._kernels = spec.pixels, config, kernels
+        self._plain = Compute(dtype=DTYPES[dtype])
+        self._models: dict[tuple[int, ...], Backbone] = {}  # By the input's shape.
         params = {
             path: jnp.asarray(
                 whole(tensor).astype(DTYPES[dtype] if sharding.is_kernel(path) else np.float32, copy=False)
@@ -49,20 +54,20 @@ class Encoder:
     def __call__(self, images: np.typing.ArrayLike) -> Features:
         """`[B, H, W, C]` raw pixels (0 to 255 for 8-bit models), normalised here but not resized. The result has `cls`
         `[B, D]`, `storage` `[B, R, D]` and `patches` `[B, P, D]`, row by row."""
-        return _encode(self._model, self.pixels, None, True, self._params, self._checked(images))
+        return self._run(self._checked(images), None, True)
 
     def intermediate(
         self, images: np.typing.ArrayLike, layers: int | Sequence[int] = 1, *, norm: bool = True
     ) -> list[Features]:
         """The outputs of the last `layers` blocks, or of the listed ones, shallowest first. Each goes through the final
         norm unless `norm` is false. A ConvNeXt counts its four stages."""
-        count = n_layers(self._model.config)
+        count = n_layers(self._config)
         chosen = range(count - layers, count) if isinstance(layers, int) else [i + count * (i < 0) for i in layers]
         require(
             len(chosen) and len(set(chosen)) == len(chosen) and 0 <= min(chosen) <= max(chosen) < count,
             f"layers is {layers}, but must be a count from 1 to {count}, or distinct indices from 0 to {count - 1}.",
         )
-        return _encode(self._model, self.pixels, tuple(chosen), norm, self._params, self._checked(images))
+        return self._run(self._checked(images), tuple(chosen), norm)
 
     def embed(
         self,
@@ -72,6 +77,8 @@ class Encoder:
         size: int | None = None,
         batch_size: int = 32,
         workers: int | None = None,
+        bands: Sequence[int | str] | None = None,
+        value_range: tuple[float, float] | None = None,
         window_size: int | None = None,
         pixel_size: float | None = None,
     ) -> Embeddings:
@@ -80,19 +87,33 @@ class Encoder:
         `x` is anything that `data.path` takes, or a list of paths, PIL images or arrays of raw pixels. A file that
         cannot be read is named in the log and left out; an unusable image in memory is an error. `size` replaces the
         side of the crop. `workers` is the number of decoding processes: by default none for images in memory.
+        `bands` and `value_range` are as the keys under `data`.
 
         Slides and large GeoTIFFs give a row for each window, with its `x`, `y` and `side`. `window_size` cuts any file
         so, or with 0 none; `pixel_size` is as `data.pixel_size`.
         """
         check_options(self.stride, size, batch_size, workers, str)
         sizes = transform_sizes(self, size)
-        dataset, in_memory = open_images(
-            x, self.pixels, *window_options(data.DataConfig(), window_size, pixel_size, *sizes)
-        )
+        config = schema.build(data.DataConfig, {"bands": bands, "value_range": value_range}, "data")
+        dataset, in_memory = open_images(x, self.pixels, *window_options(config, window_size, pixel_size, *sizes))
         feed = (InMemory if in_memory else data.EvalImages)(dataset, *sizes)
         workers = 0 if in_memory and workers is None else workers
         parts = [part for _, part in embed_batches(self, feed, patches, batch_size, workers)]
         return Embeddings(**{key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
+
+    def _run(self, images: np.ndarray | jax.Array, layers: tuple[int, ...] | None, norm: bool) -> Any:
+        """GPU kernels are checked at the sizes of each new shape, before their first use."""
+        if images.shape not in self._models:
+            shapes = jax.ShapeDtypeStruct(images.shape, jnp.float32)
+
+            def trace(compute: Compute) -> list[Any]:
+                model = make_backbone(self._config, compute)
+                return [_encode.trace(model, self.pixels, None, True, self._params, shapes).jaxpr]
+
+            with jax.core.eval_context():  # The caller may be inside `jit`, and the check needs values.
+                compute = choice.for_inference(self._plain, self._kernels, trace, jax.local_devices()[0])
+            self._models[images.shape] = make_backbone(self._config, compute)
+        return _encode(self._models[images.shape], self.pixels, layers, norm, self._params, images)
 
     def _checked(self, images: np.typing.ArrayLike) -> np.ndarray | jax.Array:
         images = images if isinstance(images, jax.Array) else np.asarray(images)
@@ -106,6 +127,7 @@ class Encoder:
             f"The images have the shape {list(images.shape)}, but this encoder needs at least one image of "
             f"{self.stride} pixels a side or more.",
         )
+        self.pixels.warn_of_range(images)
         return images
 
 
@@ -142,7 +164,7 @@ def embed_batches(
     mesh = sharding.make_mesh(list(jnp.zeros(()).devices()), 1)  # The default device.
     for batch in predict(features, feed, np.arange(count), mesh, batch_size=batch_size, workers=workers):
         read += len(batch.indices)
-        yield batch.done, Embeddings(**places(feed.dataset, batch.indices), **batch.outputs)
+        yield batch.done, Embeddings(**places(feed.dataset, batch.indices, batch.origins), **batch.outputs)
     require(
         read, f"None of the {count:,} images could be read, such as {feed.dataset.name(0)}. The log has the reasons."
     )
@@ -173,7 +195,7 @@ def _cores() -> int:
 
 
 @checkpoint.falling_back
-def load(source: str | os.PathLike[str], *, dtype: str = "fp32") -> Encoder:
+def load(source: str | os.PathLike[str], *, dtype: str = "fp32", kernels: choice.Setting = "auto") -> Encoder:
     """Opens a work folder, a checkpoint, an export, a weights file or a hub name. `dtype` (fp32, bf16 or fp16) is what
-    the network computes in; features are float32 in any case."""
-    return Encoder(open_weights(source), dtype)
+    the network computes in; features are float32 in any case. `kernels` is as `train.kernels`."""
+    return Encoder(open_weights(source), dtype, kernels)

@@ -89,6 +89,16 @@ def test_images_in_memory_give_the_command_s_features(encoder, folder, written):
         np.testing.assert_allclose(encoder.embed(x).cls[5], written["cls"][1], atol=1e-6)
 
 
+def test_twelve_bit_arrays_are_read_as_their_files_are(encoder, tmp_path):
+    arrays = [picture(number, 20, 20)[..., 0].astype(np.uint16) * 16 for number in range(6)]
+    for number, array in enumerate(arrays):
+        Image.fromarray(array).save(tmp_path / f"{number}.png")
+    found = encoder.embed(arrays).cls
+    np.testing.assert_array_equal(found, encoder.embed(tmp_path).cls)
+    np.testing.assert_array_equal(found, encoder.embed(arrays, value_range=(0, 4095)).cls)
+    assert np.abs(found - encoder.embed(arrays, value_range=(0, 65535)).cls).max() > 0.01
+
+
 def test_a_bad_file_is_named_and_left_out(encoder, folder, written, caplog):
     files = sorted(folder.iterdir())
     found = encoder.embed([*files[:2], folder / "gone.png", *files[3:]])

@@ -4,6 +4,7 @@ import shutil
 import types
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -57,6 +58,17 @@ def test_intermediate_layers(source):
     for layers in (0, 3, [], [2], [0, 0]):
         with pytest.raises(UsageError, match="from 0 to 1"):
             encoder.intermediate(raw, layers)
+
+
+def test_scaled_pixels_get_a_warning_and_a_caller_may_jit_the_encoder(source):
+    encoder, raw = jssl.load(source, kernels="off"), images(16, 16, count=3)
+    with pytest.warns(UserWarning, match="raw pixels from 0 to 255") as caught:
+        scaled = encoder(np.float32(raw / 255)).cls
+    assert caught[0].filename == __file__
+    fresh = jssl.load(source)
+    np.testing.assert_allclose(jax.jit(lambda x: fresh(x / 255).cls)(raw), scaled, atol=1e-5)
+    with pytest.raises(UsageError, match="auto, on, off"):
+        jssl.load(source, kernels=True)
 
 
 def test_bfloat16_is_near_float32(source):
