@@ -76,6 +76,17 @@ def set_process(index: int) -> None:
     _console.setLevel(logging.WARNING if index else logging.NOTSET)
 
 
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For work that is done twice, and would make its remarks twice."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def process_index() -> int:
     return _console.process_index
 

@@ -14,7 +14,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jssl.compute import Compute
-from jssl.config.intent import Overruled
+from jssl.config.intent import Overruled, Ranks
 from jssl.config.run import RunConfig
 from jssl.optim import Optimizer
 from jssl.trees import Tree
@@ -131,6 +131,9 @@ class Exporter:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hooks:
+    # What must be computed from the data before a step is taken. All processes call it together, at every start of a
+    # training run, and it gives the state to go on from.
+    prepare: Callable[[Evaluation], TrainState] = lambda run: run.state
     # Sees each group on the host, with its host-only keys. A UsageError saves the run and stops it.
     check_group: Callable[[Group], None] = lambda group: None
     # The first process calls these: with the work folder and the step before it trains, and with the evaluation rows
@@ -153,6 +156,24 @@ class Task:
     hooks: Hooks = Hooks()
 
 
+class Devices(NamedTuple):
+    n: int
+    is_gpu: bool
+    peak_flops: float | None  # Of one device, as is the next. None: not known.
+    memory: int | None
+
+
+class Choice(NamedTuple):
+    """Keys that a recipe has set from the data and the devices."""
+
+    values: dict[str, Any]
+    reason: str
+    is_warning: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.reason} {' '.join(f'{key}={value}' for key, value in self.values.items())}".strip()
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inputs(Generic[C]):
     """A task's data and weights, opened and checked without touching a device."""
@@ -160,6 +181,8 @@ class Inputs(Generic[C]):
     config: C  # Completed from them.
     # Takes the resolved config, with durations in steps and sizes that fit, and the number of devices.
     build: Callable[[C, Compute, int], Task]
+    # Comes before that resolution, and completes the config with whatever depends on the devices.
+    choose: Callable[[C, Devices], tuple[C, list[Choice]]] = lambda config, devices: (config, [])
     n_images: int | None = None
     fingerprint: str | None = None  # Of the training data.
     workers: int | None = 0
@@ -186,6 +209,8 @@ class TaskKind(Generic[C]):
     fixed_keys: tuple[str, ...] = ()  # Patterns of keys that must not change on resume.
     free_keys: tuple[str, ...] = ()  # The exceptions among them.
     overruled: Callable[[C], Iterable[Overruled]] = lambda config: ()  # Keys that have no effect in this config.
+    # Changes a config's plain values in place, before they are checked, to follow the keys that the user has set.
+    follow: Callable[[dict[str, Any], Ranks], None] = lambda values, ranks: None
     per_unit: str | None = None  # A section whose entries each depart from the rest of the config, for one unit.
     prerequisite: Callable[[C], Prerequisite | None] = lambda config: None
 

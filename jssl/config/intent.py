@@ -77,12 +77,14 @@ def follow(values: dict[str, Any], ranks: Ranks) -> None:
     def is_bundled(key: str) -> bool:
         return str(flat.get(key)).startswith("sample:")
 
-    if is_later("train.steps", "train.passes"):
-        values["train"]["passes"] = None
     for key in "model.image_size", "model.num_classes", "data.channels":
         if flat.get(key) and ranks.get("data.path") and not ranks.get(key):
             section, name = key.split(".")
             values[section][name] = Inherited(flat[key])
+    for length in "passes", "hours":
+        others = (f"train.{other}" for other in ("steps", "passes", "hours"))
+        if any(flat.get(other) is not None and is_later(other, f"train.{length}") for other in others):
+            values["train"][length] = None
     bank = "evaluation.train_path" if flat.get("evaluation.train_path") else "data.path"
     if is_bundled("evaluation.val_path") and not is_bundled(bank) and is_later(bank, "evaluation.val_path"):
         values["evaluation"]["val_path"] = ""

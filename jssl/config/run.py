@@ -25,8 +25,9 @@ def require_positive(config: object, section_name: str, *keys: str) -> None:
 
 @settings
 class TrainConfig:
-    steps: int = 125_000  # The length of the run. Setting it clears an inherited `passes`.
+    steps: int = 125_000  # The length of the run. Setting it clears an inherited `passes` or `hours`.
     passes: float | None = None  # Sizes the run in passes over the data, in place of `steps`.
+    hours: float | None = None  # Sizes the run by the clock, in place of `steps`, from timed steps at its first start.
     planned_steps: int | None = None  # What "10%" is a share of. None: `steps` at the run's first start.
     first_step: int | Literal["inherit"] = 0  # Where schedules start. "inherit": at `checkpointing.resume_from`.
     batch_size: int = 2048  # The images of a step, over all devices.
@@ -54,8 +55,9 @@ class TrainConfig:
     xla_options: dict[str, bool | int | str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        sizes = "steps", "passes", "planned_steps", "batch_size", "group_size", "micro_batch_size"
+        sizes = "steps", "passes", "hours", "planned_steps", "batch_size", "group_size", "micro_batch_size"
         require_positive(self, "train", *sizes, "log_every", "max_loss")
+        require(not (self.passes and self.hours), "Set train.passes or train.hours, and the other to None.")
         require(0 <= self.seed < 2**31, f"train.seed is {self.seed}, but must be from 0 to 2**31 - 1.")
         require(self.first_step == "inherit" or self.start >= 0, "train.first_step must be 0 or more, or 'inherit'.")
         require(self.steps < 2**30, f"train.steps is {self.steps}, but must be under 2**30.")

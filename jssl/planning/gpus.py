@@ -122,7 +122,16 @@ def described_hardware(target: Target) -> Hardware:
     except NotImplementedError:
         devices = jax.devices("cpu")[:1] * target.size
     memory, capability = target.usable_memory, target.gpu.capability
-    return Hardware(devices, target.per_node, memory, is_gpu=True, has_bf16=True, real=False, capability=capability)
+    return Hardware(
+        devices,
+        target.per_node,
+        memory,
+        is_gpu=True,
+        has_bf16=True,
+        real=False,
+        kind=target.gpu.name,
+        capability=capability,
+    )
 
 
 def can_compile(hardware: Hardware) -> bool:

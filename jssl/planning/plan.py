@@ -76,6 +76,8 @@ def _plan_stage(stage: Stage, target: Target, folder: Path, limit: int, kernels:
         "gpu": target.gpu.name,
         "compiled": compiles,
         "settings": settings_of(program),
+        "choices": [str(choice) for choice in program.choices],
+        "hours": train.hours,
         "steps": train.steps,
         "phases": [
             {"share": p.share, "matmul_tflop": p.matmul_flops / 1e12, "shapes": phases.describe_batch(program, p.step)}
@@ -94,6 +96,10 @@ def _plan_stage(stage: Stage, target: Target, folder: Path, limit: int, kernels:
     if compiles:
         memory = estimate.compiled_memory(program, step)
         plan |= _estimates(program, step, target, steps_worth, kernels) | {"memory_gib": sum(memory) / GIB}
+    if train.hours:  # The real length comes from timed steps, and is shorter.
+        factor = 3600 * train.hours / (plan["estimated_run_seconds"] or plan["least_run_seconds"] or 1)
+        plan["steps"] = max(int(factor * train.steps), 1)
+        plan |= {key: plan[key] and factor * plan[key] for key in ("least_run_seconds", "estimated_run_seconds")}
     parts = {name: size / GIB for name, size in memory._asdict().items() if compiles or name != "temporaries"}
     plan |= {"memory_parts_gib": parts, "memory_limit_gib": limit / GIB}
     plan |= {"fits": False if sum(memory) > limit else compiles or None, "suggestion": None}

@@ -51,7 +51,10 @@ def _line(label: str, words: str) -> str:
 
 
 def _run(plan: Plan) -> Rows:
-    yield "Run", f"{plan['steps']:,} steps; {text.settings(plan)}"
+    for number, choice in enumerate(plan["choices"]):
+        yield "" if number else "Choices", choice
+    timed = f"{plan['hours']:g} hours, for at most " if plan["hours"] else ""
+    yield "Run", f"{timed}{plan['steps']:,} steps; {text.settings(plan)}"
     others = f", and {short_count(plan['other_weights'])} in teachers and averages" * bool(plan["other_weights"])
     yield "Parameters", short_count(plan["parameters"]) + others
     for number, phase in enumerate(plan["phases"] if len(plan["phases"]) > 1 else ()):

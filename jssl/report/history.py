@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jssl.report.curves import Curve
 from jssl.report.health import Alarm, Monitor
-from jssl.report.verdict import METRIC, Verdict, judge
+from jssl.report.verdict import BASELINES, METRIC, Verdict, judge
 
 _LARGEST = 1e100  # Sums and axes of smaller numbers cannot overflow.
 
@@ -53,7 +53,9 @@ class History:
             if mark:
                 return []
             if {METRIC, "knn_val_images"} <= values.keys():
-                self.knn_rows.append({key: row[key] for key in ("step", METRIC, "knn_val_images")})
+                self.knn_rows.append(
+                    {key: row[key] for key in ("step", METRIC, "knn_val_images", *BASELINES) if key in row}
+                )
         self.step = max(self.step, step)
         for name, value in values.items():
             self.curves[name].add(step, value)

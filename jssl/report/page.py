@@ -73,10 +73,13 @@ def status(run: History) -> Status:
         return Status("bad", f"Needs attention: {', '.join(name[0].lower() + name[1:] for name in active)}")
     if (verdict := run.verdict) and verdict.word == "worse":
         return Status("bad", "Worse than at its start")
+    if verdict and verdict.beats_pixels is False:
+        return Status("neutral", f"No better than raw pixels{' so far' * (run.step < (run.end or 0))}")
     if verdict and verdict.word == "within noise":
         return Status("neutral", f"No measurable gain{' so far' * (run.step < (run.end or 0))}")
-    if any(name.endswith("teacher_sharpness") for name in run.curves) or "effective_rank" in run.curves:
-        if not {health.UNIFORM, health.COLLAPSED} <= run.monitor.passed:
+    has_prototypes = any(name.endswith("teacher_sharpness") for name in run.curves)
+    if has_prototypes or "effective_rank" in run.curves:
+        if not {health.COLLAPSED, *[health.UNIFORM] * has_prototypes} <= run.monitor.passed:
             start = run.first_step + run.monitor.grace
             return Status("neutral", f"Too early to tell: health is judged on the rows from step {start:,} on")
         return Status("good", "Healthy now, after earlier alarms" if alarms else "Healthy: no alarms")

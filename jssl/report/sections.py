@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jssl.report import charts
 from jssl.report.history import History
+from jssl.report.verdict import BASELINES, METRIC
 
 MOST_CHARTS, MOST_LINES = 24, 64  # In a section, and in a chart.
 
@@ -70,7 +71,9 @@ def build(runs: Sequence[History]) -> list[Section]:
             is_flat_score = metric in run.scores and all(
                 r.curves[metric].is_constant for r in runs if metric in r.curves
             )
-            if metric not in _CLOCKS and not is_flat_score:
+            if metric.rpartition("/")[2] in BASELINES:
+                found[LEARNING][METRIC].append((index, metric))
+            elif metric not in _CLOCKS and not is_flat_score:
                 found[section_of(metric, metric in run.scores)][metric.rpartition("/")[2]].append((index, metric))
     steps = range(min(run.first_step for run in runs), max(run.step for run in runs))
     known, sections = list(NOTES), []
@@ -95,7 +98,9 @@ def build(runs: Sequence[History]) -> list[Section]:
 
 
 def _label(runs: Sequence[History], index: int, metric: str, name: str = "") -> str:
-    parts = runs[index].name if len(runs) > 1 else "", metric.rpartition("/")[0], name
+    prefix, _, last = metric.rpartition("/")
+    is_compared = last == METRIC and any(prefix + "/" * bool(prefix) + key in runs[index].curves for key in BASELINES)
+    parts = runs[index].name if len(runs) > 1 else "", prefix, name, BASELINES.get(last, "encoder" * is_compared)
     return " · ".join(filter(None, parts))
 
 

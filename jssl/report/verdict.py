@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 METRIC = "knn_top1"
+BASELINES = {f"{METRIC}_pixels": "raw pixels", f"{METRIC}_teacher": "its teacher"}
 _Z_95 = 1.96
 _NONE = (
     "No verdict: that takes a k-NN score at step 0 and a later one. Name labelled images with "
@@ -25,6 +26,12 @@ class Verdict:
     scores: Mapping[int, float]  # k-NN accuracy in percent, by step, in order.
     noise: float  # A change of no more than this many points is within noise.
     text: str
+    baselines: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Scores of `pixels` and any `teacher`.
+
+    @property
+    def beats_pixels(self) -> bool | None:
+        """Whether the last score is above that of raw pixels. None if those were not scored."""
+        return [*self.scores.values()][-1] > self.baselines["pixels"] if "pixels" in self.baselines else None
 
     def __str__(self) -> str:
         return self.text
@@ -53,6 +60,8 @@ def judge(rows: Sequence[Mapping[str, Any]], workdir: Path, start: int = 0) -> V
         f"Verdict: {word}. k-NN went from {scores[start]:.2f} at step {start} to {scores[last]:.2f} at step {last}, "
         f"a change of {change:+.2f} points; noise on {images:,} images is ±{margin:.2f}."
     ]
+    baselines = {key: scored[last][key] for key in BASELINES if scored[last].get(key) is not None}
+    lines += [_against(BASELINES[key], score, scores[last], images) for key, score in baselines.items()]
     if best == start:
         lines.append("No later step beat the starting weights.")
     elif best != last:
@@ -61,7 +70,16 @@ def judge(rows: Sequence[Mapping[str, Any]], workdir: Path, start: int = 0) -> V
         lines.append(f"The best checkpoint is kept: its source is {shlex.quote(f'{workdir}:best')}")
     if word == "worse":
         lines.append("Try a lower learning rate, a longer freeze of the backbone, or gram.use_loss=True.")
-    return Verdict(word, scores, margin, "\n".join(lines))
+    return Verdict(word, scores, margin, "\n".join(lines), {key.rpartition("_")[2]: x for key, x in baselines.items()})
+
+
+def _against(name: str, baseline: float, score: float, images: int) -> str:
+    gap = f"{score:.2f} against {baseline:.2f}"
+    if score <= baseline:
+        return f"The encoder does not beat {name}: {gap}."
+    return (
+        f"The encoder beats {name}{', but within noise' * (score - baseline <= noise(baseline, score, images))}: {gap}."
+    )
 
 
 def verdict(rows: Sequence[Mapping[str, Any]], workdir: Path, start: int = 0) -> str:

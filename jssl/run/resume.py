@@ -86,6 +86,8 @@ def with_stored_choices(kind: TaskKind, inputs: Inputs, given: RunConfig, origin
         key for key in ("train.planned_steps", *kind.settled_keys, *kind.added_keys) if schema.get(given, key) is None
     ]
     changes = {key: tuple(value) if isinstance(value := stored[key], list) else value for key in keys if key in stored}
+    if given.train.hours and stored:
+        changes["train.steps"] = stored["train.steps"]
     if given.train.first_step == "inherit":
         changes["train.first_step"] = stored.get("train.first_step", origin.metadata["step"] if origin else 0)
     config: RunConfig = schema.replace(inputs.config, changes)

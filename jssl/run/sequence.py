@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from jssl import stopping, trees
+from jssl import logs, stopping, trees
 from jssl.config import durations, links, schema
 from jssl.errors import Preempted, UsageError, require
 from jssl.report import live, page
@@ -100,7 +100,8 @@ def _find_current(stages: list[Stage], root: Path) -> int:
         stored, train, later = _stored(root / stage.name), stage.config.train, stages[current].name
         if stored and config.mode == "train" and not stage.is_prerequisite:
             require(
-                train.passes == stored["passes"] and (train.passes or train.steps == stored["steps"]),
+                (train.passes, train.hours) == (stored["passes"], stored.get("hours"))
+                and (train.passes or train.hours or train.steps == stored["steps"]),
                 f"Stage {stage.name} ran for {stored['steps']} steps, and {later} has gone on from it, so its length "
                 f"cannot change. Lengthen that stage alone with --config.stages.{later}.train.steps=N, or start "
                 "afresh in another --workdir.",
@@ -113,21 +114,11 @@ def _rehearse(stages: list[Stage]) -> None:
     hardware = cluster.find_hardware()._replace(real=False)
     for stage in stages:
         try:
-            with _quiet(), contextlib.suppress(links.NotYetTrained):
+            with logs.muted(), contextlib.suppress(links.NotYetTrained):
                 inputs = stage.kind.open(stage.config, False)
                 Program(inputs, inputs.config, hardware)
         except UsageError as error:
             raise UsageError(f"Stage {stage.name}: {error}" if stage.name else str(error)) from error
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def _clear(current: Stage, later: list[Stage], root: Path) -> None:

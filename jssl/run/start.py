@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from jssl import files, logs, sharding, stopping
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
 from jssl.errors import Preempted, UsageError, require
-from jssl.run import resume, sequence, stages
-from jssl.task import Inputs, TaskKind, TrainState
+from jssl.run import budget, resume, sequence, stages
+from jssl.task import Evaluation, Inputs, TaskKind, TrainState
 from jssl.trainer import checkpoint, cluster, diagnostics, host_memory, workdir, writers
 from jssl.trainer.failures import explained_failures
 from jssl.trainer.layout import Hardware
@@ -64,6 +65,7 @@ def work_folder(config: ConfigDict | str | os.PathLike[str], workdir: str | os.P
 
 
 def _run_stage(kind: TaskKind, config: RunConfig, folder: Path, is_claimed: bool) -> None:
+    began = time.monotonic()
     if config.train.smoke:
         config, folder = _smoke_config(config), folder / "smoke"
     with contextlib.ExitStack() as stack:
@@ -78,17 +80,32 @@ def _run_stage(kind: TaskKind, config: RunConfig, folder: Path, is_claimed: bool
         hardware = cluster.find_hardware()
         if not is_claimed:
             cluster.on_first_process(lambda: stack.enter_context(workdir.claim(folder)))
-        program, state, origin = _start(kind, inputs, config, hardware, folder)
+        start = functools.partial(_start, kind, inputs, config, hardware, folder)
+        program, state, origin = start(cluster.on_first_process(lambda: budget.earlier_steps(config, folder)))
+        must_time = cluster.on_first_process(lambda: budget.must_time(program, origin, folder))
         if keep_log:
-            _prepare_folder(folder, program, is_new=not (origin and origin.is_own))
+            _prepare_folder(folder, program, is_new=not (origin and origin.is_own), is_sized=not must_time)
             keep_log(folder / "train.log")
+        for choice in program.choices:
+            logger.log(logging.WARNING if choice.is_warning else logging.INFO, "%s", choice)
+        elapsed = origin.metadata["elapsed_seconds"] if origin and origin.stored else 0.0
+        run = _prepared(program, state, folder, watchdog)
+        del state
+        if must_time:
+            trial = budget.time_run(program, run, deadline=began - elapsed + 3600 * (config.train.hours or 0))
+            del program, run
+            with logs.muted():
+                program, state, origin = start(trial.steps)
+            if keep_log:
+                _prepare_folder(folder, program, is_new=False)
+            program.task = trial.spare_repeats(program.task)
+            run = _prepared(program, state, folder, watchdog)
+        state, elapsed = run.state, elapsed + time.monotonic() - began
+        del run
         if program.optimizers:
             diagnostics.log_summary(program)
         if origin:
             logger.info("Resuming from step %d, in %s.", origin.metadata["step"], origin.directory)
-        if any(cluster.exchange(stopping.requested.is_set())):
-            raise Preempted("Stopped while starting. Run the same command again to go on.")
-        elapsed = origin.metadata["elapsed_seconds"] if origin and origin.stored else 0.0
         digests = resume.digests(program, state, resume.omitted_paths(program, origin))
         loop = stack.enter_context(Loop(program, state, folder, watchdog, elapsed=elapsed, digests=digests))
         del state  # The loop owns it, and replaces it at every step.
@@ -98,8 +115,19 @@ def _run_stage(kind: TaskKind, config: RunConfig, folder: Path, is_claimed: bool
             loop.evaluate_only(export=origin is not None)
 
 
-def _prepare_folder(folder: Path, program: Program, is_new: bool) -> None:
-    config = program.config
+def _prepared(program: Program, state: TrainState, folder: Path, watchdog: stopping.Watchdog) -> Evaluation:
+    def keep_going() -> None:
+        watchdog.progress("starting", may_be_long=jax.process_count() == 1)
+        if any(cluster.exchange(stopping.requested.is_set())):
+            raise Preempted("Stopped while starting. Run the same command again to go on.")
+
+    keep_going()
+    run = Evaluation(state, program.layout.mesh, program.processes_per_node, keep_going, folder)
+    return run._replace(state=program.task.hooks.prepare(run)) if program.config.mode == "train" else run
+
+
+def _prepare_folder(folder: Path, program: Program, is_new: bool, is_sized: bool = True) -> None:
+    config = program.config if is_sized else schema.replace(program.config, {"train.planned_steps": None})
     is_own_run = config.mode == "train" or not program.optimizers  # Scoring is all that a task without parameters does.
     if is_own_run and is_new:
         workdir.move_run_aside(folder)
@@ -108,23 +136,27 @@ def _prepare_folder(folder: Path, program: Program, is_new: bool) -> None:
 
 
 def _smoke_config(config: RunConfig) -> RunConfig:
-    changes = {"train.steps": SMOKE_STEPS, "train.passes": None, "train.planned_steps": None, "train.log_every": 1}
+    changes = {"train.steps": SMOKE_STEPS, "train.passes": None, "train.hours": None, "train.planned_steps": None}
+    changes |= {"train.log_every": 1}
     changes |= {"evaluation.max_images": config.evaluation.batch_size, "checkpointing.resume": False}
     return schema.replace(config, changes)
 
 
 @checkpoint.falling_back
 def _start(
-    kind: TaskKind, inputs: Inputs, config: RunConfig, hardware: Hardware, folder: Path
+    kind: TaskKind, inputs: Inputs, config: RunConfig, hardware: Hardware, folder: Path, steps: int | None
 ) -> tuple[Program, TrainState, resume.Origin | None]:
-    """Starts from the first of: the folder's own checkpoint, `resume_from`, initial weights, random weights."""
+    """Starts from the first of: the folder's own checkpoint, `resume_from`, initial weights, random weights.
+
+    `steps` is what `train.hours` has come to, if no checkpoint tells.
+    """
     chosen = cluster.on_first_process(lambda: resume.choose_checkpoint(config, folder))
     origin = resume.open_origin(Path(chosen), config, folder) if chosen else None
     stored_group = origin.stored.get("train.group_size") if origin and config.mode == "train" else None
     stored_kernels = origin.metadata.get("kernels") if origin and not origin.is_earlier_stage else None
-    program = Program(
-        inputs, resume.with_stored_choices(kind, inputs, config, origin), hardware, stored_group, stored_kernels
-    )
+    settled = resume.with_stored_choices(kind, inputs, config, origin)
+    settled = schema.replace(settled, {"train.steps": steps or settled.train.steps})
+    program = Program(inputs, settled, hardware, stored_group, stored_kernels)
     _check_purpose(program, origin, folder)
     if origin is None:
         return program, _at_first_step(program, program.make_state(optimizer=config.mode == "train")), None

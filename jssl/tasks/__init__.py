@@ -61,7 +61,7 @@ def read_values(
     values, ranks = config.to_dict(), intent.ranks_of(config)
     intent.next_rank()
     is_yaml = config is not source and reference_yaml.is_yaml(os.fspath(source))  # type: ignore[arg-type]
-    if is_yaml and not {"train.steps", "train.passes"} & overrides.keys():
+    if is_yaml and not {"train.steps", "train.passes", "train.hours"} & overrides.keys():
         # The reference counts from the file's own length, even when it resumes a shorter run.
         values["train"]["planned_steps"] = values["train"]["planned_steps"] or values["train"]["steps"]
     return values, ranks
@@ -80,10 +80,12 @@ def configure(values: dict[str, Any], ranks: Ranks, overrides: Mapping[str, str]
     loading.apply_overrides(kind.Config, values, overrides)
     given = (key for key in (*trees.flatten(values), *overrides) if trees.matches(key, overrides))
     ranks = ranks | dict.fromkeys(given, intent.COMMAND_LINE)
+    kind.follow(values, ranks)
     intent.follow(values, ranks)
     config = schema.build(kind.Config, values)
-    by_passes = Overruled(("train.steps",), "train.passes", "train.passes sizes this run. Set that to None.")
-    intent.check_overruled(config, ranks, [*kind.overruled(config), *[by_passes] * bool(config.train.passes)])
+    lengths = (key for key in ("train.passes", "train.hours") if schema.get(config, key))
+    sized = (Overruled(("train.steps",), key, f"{key} sizes this run. Set that to None.") for key in lengths)
+    intent.check_overruled(config, ranks, [*kind.overruled(config), *sized])
     return kind, config
 
 

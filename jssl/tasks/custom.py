@@ -17,7 +17,7 @@ from jssl.config.schema import section, settings
 from jssl.errors import require
 from jssl.models.backbone import make_backbone
 from jssl.task import Clock, Group, Inputs, Losses, Objective, Params, Task, TaskKind, Update, Weights
-from jssl.tasks.encoder import checked, initial, rates, results
+from jssl.tasks.encoder import baselines, checked, initial, rates, results
 from jssl.tasks.encoder.config import CosineOptimConfig, EncoderConfig
 from jssl.tasks.encoder.images import Images
 from jssl.trees import Tree
@@ -57,11 +57,17 @@ def open_inputs(config: CustomConfig, complete: bool) -> Inputs[CustomConfig]:
     images = Images.open(config, complete)
     start = initial.Start.open(config, images.pixels, complete)
     config = schema.replace(config, {"student": start.settings(config.student)})
-    return images.as_inputs(config, start.pixels, functools.partial(_build, code, images, start))
+    return images.as_inputs(config, start.pixels, functools.partial(_build, code, images, start, {}))
 
 
 def _build(
-    code: UserCode, images: Images, start: initial.Start, config: CustomConfig, compute: Compute, n_devices: int
+    code: UserCode,
+    images: Images,
+    start: initial.Start,
+    known: baselines.Known,
+    config: CustomConfig,
+    compute: Compute,
+    n_devices: int,
 ) -> Task:
     spec = initial.model_spec(config, start.pixels)
     module, feed, specs = make_backbone(spec.backbone, compute), images.feed(config, spec, config.masks), {UNIT: spec}
@@ -92,7 +98,7 @@ def _build(
             params, config.optim, rates.cosine_rates(config), functools.partial(rates.multipliers, config)
         )
 
-    return Task(
+    task = Task(
         objective=Objective(init=init, optimizer=optimizer, loss=loss, after_update=after_update),
         feed=feed,
         phase=feed.variant,
@@ -102,6 +108,7 @@ def _build(
         exporter=results.exporter(specs),
         hooks=results.hooks(config, feed, is_adapted=start.weights is not None),
     )
+    return baselines.added(task, specs, images, config, known)
 
 
 CUSTOM = TaskKind(

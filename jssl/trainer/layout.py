@@ -30,6 +30,7 @@ class Hardware(NamedTuple):
     is_gpu: bool
     has_bf16: bool
     real: bool = True
+    kind: str | None = None  # The GPU that stand-ins stand for.
     capability: float | None = None  # Of described GPUs. Real ones tell their own.
 
     @property

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jssl import sharding
+from jssl import logs, sharding
 from jssl.compute import Compute, Record
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
-from jssl.task import Group, Inputs, TrainState
+from jssl.task import Devices, Group, Inputs, TrainState
 from jssl.trainer import flops
 from jssl.trainer.compiler import compile_step
 from jssl.trainer.layout import Hardware, choose_compute, fit_sizes, make_layout
@@ -43,9 +43,11 @@ class Program:
         stored_group: int | None = None,
         stored_kernels: Record | None = None,
     ) -> None:
-        """What is `stored` is from the run that is resumed."""
+        """What is `stored` is from the run that is resumed. `asked` is `config` before its durations are resolved."""
         self.inputs, self.hardware = inputs, hardware
-        self.config = _resolve(config, inputs.n_images, len(hardware.devices), stored_group)
+        count, peak = len(hardware.devices), flops.peak_flops(hardware.kind or hardware.devices[0].device_kind)
+        self.asked, self.choices = inputs.choose(config, Devices(count, hardware.is_gpu, peak, hardware.memory))
+        self.config = _resolve(self.asked, inputs.n_images, count, stored_group)
         self._build(choose_compute(self.config, hardware, self.trace_phases, stored_kernels))
 
     def _build(self, compute: Compute) -> None:
@@ -64,13 +66,10 @@ class Program:
 
     def trace_phases(self, compute: Compute) -> list[core.ClosedJaxpr]:
         """The run's programs with another Compute, which leaves this object as it is."""
-        other, before = copy.copy(self), logging.root.manager.disable
-        logging.disable(logging.WARNING)  # The task's remarks belong to the build that will run.
-        try:
+        other = copy.copy(self)
+        with logs.muted():  # The task's remarks belong to the build that will run.
             other._build(compute)
             return [other.trace(steps[0]).jaxpr for steps in other.sampled_phases()] if other.optimizers else []
-        finally:
-            logging.disable(before)
 
     def sampled_phases(self) -> list[list[int]]:
         """A sample of the run's steps, with those that share a program together."""

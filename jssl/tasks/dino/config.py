@@ -15,6 +15,7 @@ from jssl.data import MaskConfig
 from jssl.errors import UsageError, require
 from jssl.models.config import HeadConfig
 from jssl.schedules import ScheduleConfig
+from jssl.tasks.dino.short_config import AutoConfig, ContrastiveConfig, HogConfig, require_weights
 from jssl.tasks.encoder.config import CosineOptimConfig, EncoderConfig
 from jssl.user_code import UserCode
 
@@ -27,8 +28,22 @@ OWN_KEYS = "student", "dino", "ibot.head_*", "ibot.loss_weight", "gram.ckpt", "o
 
 
 @settings
-class DinoLossConfig(HeadConfig):
-    loss_weight: float = 1.0  # Multiplies the DINO term.
+class PrototypesConfig(HeadConfig):
+    # Starts a head of one layer from the principal components of the starting features, and its prototypes from their
+    # clusters.
+    from_clusters: bool = False
+
+    def __post_init__(self) -> None:
+        HeadConfig.__post_init__(self)
+        require(
+            not self.from_clusters or self.head_nlayers <= 1,
+            "dino.from_clusters and ibot.from_clusters need a head of one layer. Set its head_nlayers=1.",
+        )
+
+
+@settings
+class DinoLossConfig(PrototypesConfig):
+    loss_weight: float = 1.0  # Multiplies the DINO term. 0 leaves it out.
     global_ignore_diagonal: bool = True  # A global view is not compared with the teacher's copy of itself.
     reweight_dino_local_loss: bool = False  # Multiplies the local crops' part by `local_loss_weight_schedule`.
     # The weight of the local crops' part, if `reweight_dino_local_loss` is set.
@@ -48,11 +63,11 @@ class DinoLossConfig(HeadConfig):
 
 
 @settings
-class IbotConfig(HeadConfig, MaskConfig):
-    loss_weight: float = 1.0  # Multiplies the iBOT term.
+class IbotConfig(PrototypesConfig, MaskConfig):
+    loss_weight: float = 1.0  # Multiplies the iBOT term. 0 leaves it out. Without it and DINO's, there are no heads.
 
     def __post_init__(self) -> None:
-        HeadConfig.__post_init__(self)
+        PrototypesConfig.__post_init__(self)
         MaskConfig.__post_init__(self)
 
 
@@ -113,9 +128,21 @@ class DistillationConfig:
     heads_path: str | None = None
     head_steps: Duration = "10%"  # How long those heads are trained.
     head_lr: float = 1e-3  # Their peak rate, before `optim.scaling_rule`.
+    cls_loss_weight: float = 0.0  # Multiplies the regression of the teacher's CLS token. 0 leaves it out.
+    patch_loss_weight: float = 0.0  # Multiplies the regression of the teacher's patch tokens. 0 leaves it out.
+    # The side of the teacher's input. None: its own, or with heads the one that gives it the student's grid of patches.
+    crop_size: int | None = None
+    # Runs the teacher once on each whole image, and keeps its features in the work folder, in place of running it on
+    # every crop.
+    keep_features: bool = False
 
     def __post_init__(self) -> None:
-        require_positive(self, "distillation", "head_lr")
+        require_positive(self, "distillation", "head_lr", "crop_size")
+        require_weights(self, "distillation", "cls_loss_weight", "patch_loss_weight")
+        require(
+            self.enabled or not (self.cls_loss_weight or self.patch_loss_weight),
+            "Regressing features needs a teacher. Set distillation.enabled and distillation.checkpoint_path.",
+        )
         require(
             self.enabled or not (self.checkpoint_path or self.heads_path),
             "A teacher is named under `distillation`, which is off. Pass --config.distillation.enabled=True.",
@@ -191,6 +218,9 @@ class DinoConfig(EncoderConfig):
     dino: DinoLossConfig = section(DinoLossConfig)
     ibot: IbotConfig = section(IbotConfig)
     gram: GramConfig = section(GramConfig)
+    hog: HogConfig = section(HogConfig)
+    contrastive: ContrastiveConfig = section(ContrastiveConfig)
+    auto: AutoConfig = section(AutoConfig)
     distillation: DistillationConfig = section(DistillationConfig)
     multidistillation: MultiDistillationConfig = section(MultiDistillationConfig)
     optim: DinoOptimConfig = section(DinoOptimConfig)
@@ -204,7 +234,6 @@ class DinoConfig(EncoderConfig):
                 f"losses has a term named {name!r}. Use letters, digits and _, but none of {', '.join(_TAKEN)}, "
                 f"{trees.STACK} and kernel.",
             )
-        require(self.crops.local_crops_number > 0, "crops.local_crops_number must be 1 or more.")
         require(
             not self.gram.use_loss or self.gram.ema_teacher == (self.crops.gram_teacher_crops_size is None),
             "A Gram teacher of its own needs crops.gram_teacher_crops_size, and gram.ema_teacher needs that key None.",
@@ -213,6 +242,10 @@ class DinoConfig(EncoderConfig):
             self.distillation.enabled or not self.multidistillation.students,
             "multidistillation.students need a teacher. Set distillation.enabled and distillation.checkpoint_path.",
         )
+
+    @property
+    def has_heads(self) -> bool:
+        return bool(self.dino.loss_weight or self.ibot.loss_weight)
 
     def students(self) -> dict[str, "DinoConfig"]:
         """For each student, the config of a run that trains it alone."""
@@ -235,6 +268,7 @@ class DinoConfig(EncoderConfig):
                 yield Overruled(keys, "schedules", advice, is_refused=True)
         switches = {
             "gram.use_loss": ("gram", "crops.gram_teacher_*"),
+            "auto.enabled": ("auto",),
             "gram.rep_update": ("gram.update_frequency", "gram.it_first_update", "gram.max_updates"),
             "dino.reweight_dino_local_loss": ("dino.local_loss_weight_schedule",),
             "distillation.enabled": ("distillation",),
@@ -242,6 +276,9 @@ class DinoConfig(EncoderConfig):
         for switch, keys in switches.items():
             if not schema.get(self, switch):
                 yield Overruled(keys, switch, f"{switch} is False. Set that to True.")
+        for weight, keys in ("contrastive.loss_weight", ("contrastive",)), ("dino.loss_weight", ("dino.head_*",)):
+            if not (schema.get(self, weight) or self.auto.enabled or (self.has_heads and weight.startswith("dino"))):
+                yield Overruled(keys, weight, f"{weight} is 0. Raise that.")
         if self.gram.loss_weight_schedule:
             schedule = "gram.loss_weight_schedule"
             yield Overruled(("gram.loss_weight",), schedule, f"{schedule} replaces it. Change that, or set it to None.")

@@ -69,10 +69,15 @@ def objective(students: Mapping[str, Student], frozen: FrozenTeacher | None, fee
 
         def of_micro_batch(batch_G: Group) -> Tree:
             crops = jax.vmap(feed.on_device)(batch_G)
-            images = frozen.adapt(crops["global_crops"]) if frozen else crops["global_crops"]
             picks = {term._picks for term in terms.values() if term._picks}
             needs_all = len(picks) != 1 or any(term._all_patches and term.targets for term in terms.values())
-            (features,) = network.features(weights, [View(images, picks_GM=None if needs_all else picks.pop()(crops))])
+            if frozen and frozen.is_resampled(crops):
+                needs_all, features = True, frozen.features(weights, crops)
+            else:
+                images = frozen.adapt(crops["global_crops"]) if frozen else crops["global_crops"]
+                (features,) = network.features(
+                    weights, [View(images, picks_GM=None if needs_all else picks.pop()(crops))]
+                )
             teacher = TeacherPass(
                 crops=crops,
                 features=features,
@@ -82,7 +87,7 @@ def objective(students: Mapping[str, Student], frozen: FrozenTeacher | None, fee
             once = functools.cache(lambda targets: targets(teacher))
             return {key: once(term.targets) for key, term in terms.items() if term.targets}
 
-        targets_A, found = jax.lax.map(of_micro_batch, batch_AG), {}
+        targets_A, found = jax.lax.map(of_micro_batch, batch_AG) if any(x.targets for x in terms.values()) else {}, {}
         for key, term in terms.items():
             if term.statistics and (term.targets, term.statistics) not in found:
                 targets = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), targets_A.get(key))
@@ -105,6 +110,9 @@ def objective(students: Mapping[str, Student], frozen: FrozenTeacher | None, fee
                 totals[unit] += (term.weight(clock.step) if callable(term.weight) else term.weight) * value
                 metrics |= {metric_prefix(unit, students) + key: x for key, x in logged.items()}
                 for_updates |= {(unit, name): own["statistics"]} if term.update else {}
+            if "dino" not in student.terms:  # Which logs the teacher's.
+                spread_G = feature_spread(jax.lax.stop_gradient(seen.global_features.cls))
+                metrics[metric_prefix(unit, students) + "feature_spread"] = spread_G.mean()
         return Losses(totals, metrics, for_updates)
 
     def after_update(params: Params, aux: Tree, update: Update, clock: Clock) -> Tree:
@@ -156,12 +164,12 @@ def _forward(student: Student, params: Tree, own: Tree, crops: Group, keys_G: ja
     masks = None if student.config.distillation.enabled else crops["masks"]
     needs_all = any(term._all_patches for term in student.terms.values())
     picks = None if needs_all else jnp.zeros((len(local_crops), 0), int)
-    views = [
-        View(global_crops, masks, network.backbone.draw(global_keys, global_crops.shape[1])),
-        View(local_crops, None, network.backbone.draw(local_keys, local_crops.shape[1]), is_local=True, picks_GM=picks),
-    ]
+    views = [View(global_crops, masks, network.backbone.draw(global_keys, global_crops.shape[1]))]
+    if count := local_crops.shape[1]:
+        views.append(View(local_crops, None, network.backbone.draw(local_keys, count), is_local=True, picks_GM=picks))
     with jax.named_scope("student"):
-        global_features, local_features = network.features(params, views)
+        global_features, *others = network.features(params, views)
+    local_features = others[0] if others else jax.tree.map(lambda x: x[:, :0], global_features)
     return StudentPass(
         crops=crops,
         global_features=global_features,
@@ -204,6 +212,11 @@ def paper_terms(
             weight=config.ibot.loss_weight,
         ),
     }
+    # Beside the heads, KoLeo costs next to nothing, and is logged even at a weight of 0.
+    is_used = {"dino": config.dino.loss_weight, "ibot": config.ibot.loss_weight}
+    terms = {
+        name: x for name, x in terms.items() if is_used.get(name, config.dino.koleo_loss_weight or config.has_heads)
+    }
     if config.gram.use_loss:
         terms["gram"] = LossTerm(
             targets=_all_patches if config.gram.ema_teacher else None,
@@ -241,7 +254,8 @@ def _dino(config: DinoConfig, local_weight: Schedule, chunk: int, student: Stude
     z = student._head("dino_head", jnp.concatenate([cls_GCD, student.local_features.cls], 1))
     weights = head.prototypes(student._weights["dino_head"])
     pairs = prototypes.cross_entropy(_by_image(z, size), weights, _by_image(student.targets["z"], size), teacher, chunk)
-    of_global, of_local = dino.global_term(pairs[:, :2], config.dino.global_ignore_diagonal), pairs[:, 2:].mean()
+    of_global = dino.global_term(pairs[:, :2], config.dino.global_ignore_diagonal)
+    of_local = pairs[:, 2:].mean() if config.crops.local_crops_number else jnp.float32(0)
     n_global, n_local = 2 if config.dino.global_ignore_diagonal else 4, 2 * config.crops.local_crops_number
     share = config.dino.loss_weight / (n_global + n_local)
     entropy = prototypes.entropy(jax.lax.collapse(student.targets["z"], 0, 2), teacher, chunk)
@@ -251,7 +265,7 @@ def _dino(config: DinoConfig, local_weight: Schedule, chunk: int, student: Stude
     )
     return share * n_global * of_global + share * n_local * local_weight(student.step) * of_local, {
         "dino_global_crops_loss": of_global,
-        "dino_local_crops_loss": of_local,
+        **({"dino_local_crops_loss": of_local} if n_local else {}),
         "teacher_entropy": entropy,
         "teacher_sharpness": math.log(len(teacher.bias_K)) - entropy,
         "prototype_use": prototypes.use(teacher),

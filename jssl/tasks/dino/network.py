@@ -1,4 +1,4 @@
-"""A backbone with DINO's two heads."""
+"""A backbone with DINO's two heads, if its terms need them."""
 
 import dataclasses
 
@@ -14,9 +14,12 @@ from jssl.tasks.dino.config import DinoConfig
 from jssl.tasks.encoder import initial
 from jssl.trees import Tree
 from jssl.weights import ModelSpec
+from jssl.weights.model import HEADS
 
 
 def model_spec(config: DinoConfig, pixels: PixelInfo) -> ModelSpec:
+    if not config.has_heads:
+        return initial.model_spec(config, pixels)
     dino_head, ibot_head = (
         HeadConfig(**{key: getattr(section, key) for key in vars(HeadConfig())})
         for section in (config.dino, config.ibot)
@@ -25,18 +28,17 @@ def model_spec(config: DinoConfig, pixels: PixelInfo) -> ModelSpec:
 
 
 class Network:
-    """Stateless: each method takes a tree with `backbone`, `dino_head` and `ibot_head`."""
+    """Stateless: each method takes a tree with `backbone` and any `dino_head` and `ibot_head`."""
 
     def __init__(self, spec: ModelSpec, compute: Compute) -> None:
-        assert spec.dino_head and spec.ibot_head
         self.spec, self.backbone = spec, make_backbone(spec.backbone, compute)
-        self.heads = {"dino_head": head.Head(spec.dino_head), "ibot_head": head.Head(spec.ibot_head)}
+        self.heads = {name: head.Head(config) for name in HEADS if (config := getattr(spec, name))}
 
     def init(self, key: jax.Array) -> Tree:
         key, *head_keys = jax.random.split(key, 3)
         heads = {
             name: module.initial_params(head_key, self.spec.backbone.width)
-            for (name, module), head_key in zip(self.heads.items(), head_keys, strict=True)
+            for (name, module), head_key in zip(self.heads.items(), head_keys, strict=False)
         }
         return {"backbone": self.backbone.initial_params(key), **heads}
 

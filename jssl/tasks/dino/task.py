@@ -7,17 +7,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+
 from jssl import api, trees, weights
 from jssl.compute import Compute
 from jssl.config import durations, schema
-from jssl.data import PixelInfo
-from jssl.errors import require
-from jssl.task import Inputs, Task, TaskKind, Weights
-from jssl.tasks.dino import distillation, method, recipe
+from jssl.data import MultiCropFeed, PixelInfo
+from jssl.errors import UsageError, require
+from jssl.evals.features import Predictor
+from jssl.schedules import Schedule
+from jssl.task import Evaluation, Inputs, Task, TaskKind, TrainState, Weights
+from jssl.tasks.dino import auto, distillation, kept, method, recipe, warm_start
 from jssl.tasks.dino.config import FROZEN, STUDENT, DinoConfig
 from jssl.tasks.dino.network import Network, model_spec
 from jssl.tasks.dino.own_terms import own_terms
-from jssl.tasks.encoder import initial, results
+from jssl.tasks.dino.short_terms import short_terms
+from jssl.tasks.encoder import baselines, initial, results
 from jssl.tasks.encoder.images import Images
 
 logger = logging.getLogger(__name__)
@@ -29,6 +34,9 @@ class _Opened(NamedTuple):
     starts: dict[str, initial.Start]  # By student, as are the Gram teachers that come from files.
     anchors: dict[str, weights.Weights]
     teacher: distillation.Source | None
+    # What has been computed from the data. It outlives a task, which is built twice if the run is timed.
+    baselines: baselines.Known
+    fitted: dict[str, warm_start.Values]
 
 
 def open_inputs(config: DinoConfig, complete: bool) -> Inputs[DinoConfig]:
@@ -39,13 +47,15 @@ def open_inputs(config: DinoConfig, complete: bool) -> Inputs[DinoConfig]:
     anchors = {name: x for name, own in students.items() if complete and (x := _open_anchor(own, starts[name]))}
     teacher = None
     if config.distillation.enabled:
-        teacher = distillation.open_teacher(config.distillation, images.pixels.channels, complete)
+        needs_heads = any(own.has_heads for own in students.values())
+        teacher = distillation.open_teacher(config.distillation, images.pixels.channels, complete, needs_heads)
     if not config.multidistillation.students:
         config = schema.replace(config, {"student": starts[STUDENT].settings(config.student)})
     pixels = max(starts.values(), key=lambda start: bool(start.weights)).pixels
-    return images.as_inputs(
-        config, pixels, functools.partial(_build, _Opened(images, pixels, starts, anchors, teacher))
-    )
+    build = functools.partial(_build, _Opened(images, pixels, starts, anchors, teacher, {}, {}))
+    first = next(iter(starts.values())).weights
+    choose = functools.partial(auto.choose, images, first.spec if first else None, teacher.spec if teacher else None)
+    return dataclasses.replace(images.as_inputs(config, pixels, build), choose=choose)
 
 
 def _open_anchor(config: DinoConfig, start: initial.Start) -> weights.Weights | None:
@@ -69,13 +79,19 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
         own = schema.replace(own, {"student": opened.starts[name].settings(own.student)})
         own = durations.resolve(own, train.planned_steps or train.steps)
         network, schedules = Network(model_spec(own, opened.pixels), compute), recipe.make_schedules(own)
-        terms = method.paper_terms(own, network, schedules, n_devices) | own_terms(own, api.Backbone(network.backbone))
-        students[name] = method.Student(own, network, schedules, terms)
+        students[name] = method.Student(own, network, schedules, _terms(own, network, schedules, opened, n_devices))
     specs = {name: student.network.spec for name, student in students.items()}
-    frozen = distillation.fit_teacher(opened.teacher, list(specs.values()), compute) if opened.teacher else None
+    source, settings = opened.teacher, config.distillation
+    frozen = distillation.fit_teacher(source, list(specs.values()), compute, settings.crop_size) if source else None
     gram_starts = [recipe.gram_start(student.config.gram) for student in students.values()]
     gram_from = None if None in gram_starts else train.start + max(start or 0 for start in gram_starts)
     feed = images.feed(config, next(iter(specs.values())), config.ibot, gram_from)
+    if frozen and settings.keep_features:
+        require(
+            not config.data.window_size,
+            "Windows move in every pass, so their features cannot be kept. Set distillation.keep_features=False.",
+        )
+        feed = kept.KeptFeed(feed, frozen)
 
     def initial_weights(shapes: Mapping[str, Any]) -> dict[str, Any]:
         tensors: dict[str, Any] = {}
@@ -84,9 +100,19 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
         for name, anchor in opened.anchors.items():
             paths = (path for path in anchor.tensors if trees.matches(path, ["backbone"]))
             tensors |= {f"aux.{name}.gram_teacher.{path}": anchor.tensors[path] for path in paths}
-        if opened.teacher and opened.teacher.weights:
-            tensors |= {f"aux.{FROZEN}.{path}": tensor for path, tensor in opened.teacher.weights.tensors.items()}
+        if source and source.weights:
+            theirs = {f"aux.{FROZEN}.{path}": tensor for path, tensor in source.weights.tensors.items()}
+            tensors |= {path: tensor for path, tensor in theirs.items() if path in shapes}  # Heads may be of no use.
         return tensors
+
+    def prepare(run: Evaluation) -> TrainState:
+        if isinstance(feed, kept.KeptFeed) and frozen and source and int(run.state.step) < train.end:
+            kept.prepare(feed, frozen, source, config, run)
+        if int(run.state.step) != train.start:
+            return run.state
+        for name in sorted(students.keys() - opened.fitted.keys()):
+            opened.fitted[name] = warm_start.fit(name, students[name].config, students[name].network, feed.dataset, run)
+        return warm_start.put(run.state, {path: x for own in opened.fitted.values() for path, x in own.items()})
 
     is_adapted = [start.weights is not None for start in opened.starts.values()] == [True]
     hooks = results.hooks(config, feed, is_adapted)
@@ -99,16 +125,55 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
             )
         hooks.on_start(workdir, step)
 
-    return Task(
+    task = Task(
         objective=method.objective(students, frozen, feed),
         feed=feed,
         phase=lambda step: method.Phase(feed.variant(step), gram_from is not None and step >= gram_from),
-        weights=Weights(initial=initial_weights, constants=(f"aux.{FROZEN}",), unused=("*.mask_token",) * bool(frozen)),
+        weights=Weights(initial=initial_weights, constants=(f"aux.{FROZEN}",), unused=_unused(students)),
         evaluators=results.knn_evaluators(specs, images, config, compute),
         inspectors=results.health_inspectors(specs, images, config, compute),
         exporter=results.exporter(specs, by_name=bool(config.multidistillation.students)),
-        hooks=dataclasses.replace(hooks, on_start=on_start),
+        hooks=dataclasses.replace(hooks, prepare=prepare, on_start=on_start),
     )
+    of_teacher = _teacher_baseline(frozen, feed, config) if frozen else None
+    return baselines.added(task, specs, images, config, opened.baselines, of_teacher)
+
+
+def _terms(
+    config: DinoConfig, network: Network, schedules: dict[str, Schedule], opened: _Opened, n_devices: int
+) -> dict[str, api.LossTerm]:
+    backbone, teacher_width = (
+        api.Backbone(network.backbone),
+        opened.teacher.spec.backbone.width if opened.teacher else None,
+    )
+    terms = method.paper_terms(config, network, schedules, n_devices) | short_terms(config, backbone, teacher_width)
+    for name in terms.keys() & config.losses.keys():
+        raise UsageError(f"losses has a term named {name!r}, as has one of jssl's that is in use. Choose another name.")
+    require(terms or config.losses, "Every term of the loss has a weight of 0. Raise one, such as dino.loss_weight.")
+    return terms | own_terms(config, backbone)
+
+
+def _unused(students: Mapping[str, method.Student]) -> tuple[str, ...]:
+    patterns = []
+    for unit, (config, _, _, terms) in students.items():
+        patterns += [f"{unit}.{name}_head" for name in ("dino", "ibot") if name not in terms]
+        patterns += ["*.mask_token"] * (config.distillation.enabled or not config.ibot.mask_sample_probability)
+    return tuple(patterns)
+
+
+def _teacher_baseline(
+    frozen: distillation.FrozenTeacher, feed: MultiCropFeed, config: DinoConfig
+) -> baselines.Baseline:
+    """At the size at which it teaches."""
+    if isinstance(feed, kept.KeptFeed):
+        return functools.partial(kept.score, feed, frozen, config)
+
+    def cls(weights: trees.Tree, raw_BHWC: jax.Array) -> jax.Array:
+        return frozen.on_grid(weights, frozen.network.spec.pixels.normalize(raw_BHWC)[None], 1).cls[0]
+
+    predictor = Predictor(cls, lambda state: state.aux[FROZEN], frozen.network.backbone.compute.dtype)
+    spec = baselines.at_size(frozen.student, frozen.side(frozen.student.crop_size))
+    return functools.partial(baselines.score, predictor, spec, config)
 
 
 def _for_any_student(*keys: str) -> tuple[str, ...]:
@@ -118,7 +183,7 @@ def _for_any_student(*keys: str) -> tuple[str, ...]:
 DINO = TaskKind(
     Config=DinoConfig,
     open=open_inputs,
-    settled_keys=initial.SETTLED_KEYS,
+    settled_keys=(*initial.SETTLED_KEYS, *auto.SETTLED_KEYS),
     added_keys=initial.ADDED_KEYS,
     fixed_keys=(
         *_for_any_student("student", "dino.head_*", "ibot.head_*"),
@@ -127,6 +192,7 @@ DINO = TaskKind(
     ),
     free_keys=_for_any_student(*initial.FREE_KEYS),
     overruled=DinoConfig.overruled,
+    follow=auto.follow,
     per_unit="multidistillation.students",
     prerequisite=distillation.head_training,
 )

@@ -19,7 +19,7 @@ from jssl.evals import inspection, knn
 from jssl.evals.features import Predictor
 from jssl.models.backbone import make_backbone
 from jssl.models.views import Features, View
-from jssl.report.verdict import verdict
+from jssl.report.verdict import judge, verdict
 from jssl.task import Evaluator, Exporter, Hooks, Metrics, TrainState, metric_prefix
 from jssl.tasks.encoder.config import EncoderConfig
 from jssl.tasks.encoder.images import Images
@@ -77,7 +77,7 @@ def exporter(specs: Specs, by_name: bool = False) -> Exporter:
 
 
 def hooks(config: EncoderConfig, feed: data.MultiCropFeed, is_adapted: bool) -> Hooks:
-    """`is_adapted`: one encoder goes on from trained weights, so the run ends with a verdict."""
+    """`is_adapted`: one encoder goes on from trained weights, so a run that has no verdict says what one takes."""
     unreadable, rule = data.UnreadableLog(config.data), config.optim.rules.get("backbone")
 
     def preview(workdir: Path, step: int) -> None:
@@ -85,7 +85,8 @@ def hooks(config: EncoderConfig, feed: data.MultiCropFeed, is_adapted: bool) -> 
             data.save_preview(feed, step, workdir / "batch.png")
 
     def conclude(workdir: Path, evaluations: list[Metrics]) -> None:
-        if is_adapted and not (rule and rule.lr == 0 and not rule.pattern):
+        is_frozen = rule and rule.lr == 0 and not rule.pattern
+        if not is_frozen and (is_adapted or judge(evaluations, workdir)):
             logger.info("%s", verdict(evaluations, workdir))
 
     return Hooks(

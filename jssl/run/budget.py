@@ -1,0 +1,195 @@
+"""Turns `train.hours` into steps, by timing the run's own work at its first start.
+
+The timed steps are thrown away. Schedules are compiled into the step, so the run then starts again at its real length.
+"""
+
+import bisect
+import contextlib
+import dataclasses
+import functools
+import json
+import logging
+import time
+from collections.abc import Hashable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jssl import trees
+from jssl.config import durations
+from jssl.config.durations import Duration
+from jssl.config.run import RunConfig
+from jssl.run import resume
+from jssl.task import Evaluation, Evaluator, Metrics, Task, TrainState
+from jssl.trainer import cluster, workdir
+from jssl.trainer.batches import Batches
+from jssl.trainer.program import Program
+
+logger = logging.getLogger(__name__)
+
+_TIMED_SHARE, _MOST_TIMED_SECONDS = 0.04, 120.0  # Of the time that is left.
+_LEAST_SHARE = 0.1  # Of the hours, which goes to steps even if the rest takes them all.
+_MOST_STEPS = 2**30 - 1
+_SAVE_SECONDS, _SAVED_BYTES_PER_SECOND = 0.5, 1e9  # Not timed: a save holds the steps up only briefly.
+
+
+class Costs(NamedTuple):
+    """Seconds."""
+
+    step: float
+    once: float  # Compiling, and starting the workers.
+    evaluation: float
+    save: float
+
+    def of_run(self, config: RunConfig, done: int, steps: int) -> float:
+        """From step `done` to the end of a run of `steps`, whose config still has its durations as shares."""
+
+        def times(period: Duration) -> int:
+            every = durations.steps(period, config.train.planned_steps or steps, "period") or steps
+            return -(-steps // every) - done // every
+
+        evaluations = times(config.evaluation.period) if config.evaluation.period else 0
+        saves = max(times(config.checkpointing.period), evaluations) + times(config.checkpointing.export_period)
+        return self.once + (steps - done) * self.step + evaluations * self.evaluation + saves * self.save
+
+
+class Trial(NamedTuple):
+    steps: int
+    scored_at: int
+    scores: dict[str, Metrics]  # By evaluator.
+
+    def spare_repeats(self, task: Task) -> Task:
+        """The task, with evaluators that do not score the weights again that the trial has scored."""
+
+        def spared(name: str, evaluator: Evaluator) -> Evaluator:
+            return lambda run: self.scores[name] if int(run.state.step) == self.scored_at else evaluator(run)
+
+        def of(named: Mapping[str, Evaluator]) -> dict[str, Evaluator]:
+            return {name: spared(name, x) if name in self.scores else x for name, x in named.items()}
+
+        return dataclasses.replace(task, evaluators=of(task.evaluators), inspectors=of(task.inspectors))
+
+
+def earlier_steps(config: RunConfig, folder: Path) -> int | None:
+    """What an earlier start in this folder made of the same hours, even if it was killed before it saved."""
+    stored = _earlier_config(folder) if config.train.hours and config.checkpointing.resume else {}
+    is_timed = stored.get("train.planned_steps") and stored.get("train.hours") == config.train.hours
+    return stored["train.steps"] if is_timed else None
+
+
+def must_time(program: Program, origin: resume.Origin | None, folder: Path) -> bool:
+    config = program.config
+    if not (config.train.hours and config.mode == "train" and program.optimizers):
+        return False
+    if origin and origin.stored:
+        return origin.stored.get("train.hours") != config.train.hours and not earlier_steps(config, folder)
+    return not earlier_steps(config, folder) or bool(resume.differences(_earlier_config(folder), config))
+
+
+def _earlier_config(folder: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads((folder / "config.json").read_bytes())
+        return trees.flatten({key: x for key, x in stored.items() if key not in workdir.provenance()})
+    except (OSError, ValueError, AttributeError):
+        return {}
+
+
+def time_run(program: Program, run: Evaluation, deadline: float) -> Trial:
+    """Finds the length with which the run ends at `deadline`, on the monotonic clock. It consumes `run.state`."""
+    config, step, hours = program.asked, int(run.state.step), program.config.train.hours or 0
+    done = step - program.config.train.start
+    logger.info("Timing the run, to fit it into %g hours.", hours)
+    window = min(_TIMED_SHARE * cluster.exchange(deadline - time.monotonic())[0], _MOST_TIMED_SECONDS)
+    scores, first, later = _time_evaluation(program, run, window)
+    per_step, setup = _time_steps(program, run, window)
+    saved_bytes = program.state_bytes / jax.process_count()
+    own = per_step, setup + max(first - later, 0), later, _SAVE_SECONDS + saved_bytes / _SAVED_BYTES_PER_SECOND
+    costs = Costs(*cluster.exchange(own)[0])
+    left = cluster.exchange(deadline - time.monotonic())[0]
+    steps = fit(config, costs, done, left)
+    least = done or min(max(round(_LEAST_SHARE * 3600 * hours / costs.step), 1), _MOST_STEPS)
+    if steps < least:
+        logger.warning(
+            "train.hours=%g leaves too little time for steps, so the run will take longer. Raise it, or score less "
+            "with evaluation.max_images or evaluation.period.",
+            hours,
+        )
+    steps = max(steps, least)
+    logger.info(
+        "train.hours=%g comes to %s steps: a step takes %.3g s, an evaluation %.0f s and compiling %.0f s.",
+        *(hours, f"{steps:,}", costs.step, costs.evaluation, costs.once),
+    )
+    return Trial(steps, step, scores)
+
+
+def fit(config: RunConfig, costs: Costs, done: int, seconds: float) -> int:
+    """The longest run whose rest takes no more than `seconds`."""
+    lengths = range(done + 1, min(done + int(max(seconds, 0) / costs.step) + 2, _MOST_STEPS))
+    cost = functools.partial(costs.of_run, config, done)
+    found = bisect.bisect_right(lengths, seconds, key=cost)
+    # A period is rounded, so a slightly longer run may be scored once less.
+    return max((steps for steps in lengths[found : found + 100] if cost(steps) <= seconds), default=done + found)
+
+
+def _time_evaluation(program: Program, run: Evaluation, window: float) -> tuple[dict[str, Metrics], float, float]:
+    """The scores, and the seconds of a first evaluation, which compiles, and of a later one."""
+    task = program.task
+    evaluators = {**task.inspectors, **task.evaluators} if program.config.evaluation.period else {}
+
+    def timed() -> tuple[dict[str, Metrics], float]:
+        began = time.monotonic()
+        scores = {name: evaluator(run) for name, evaluator in evaluators.items()}
+        return scores, cluster.exchange(time.monotonic() - began)[0]
+
+    is_first = jax.process_index() == 0
+    with workdir.noting_outputs(run.folder, int(run.state.step)) if is_first else contextlib.nullcontext():
+        scores, first = timed()
+        return scores, first, timed()[1] if first < window else first
+
+
+def _time_steps(program: Program, run: Evaluation, window: float) -> tuple[float, float]:
+    """The seconds of the run's mean step, with real data, and those that come before its steps."""
+    state: TrainState = run.state
+    step = int(state.step)
+    source, compiled = Batches(program, range(step, _MOST_STEPS)), set[Hashable]()
+
+    def take(count: int) -> tuple[float, float]:
+        """Gives the seconds without compiling, and with it."""
+        nonlocal state, step
+        began, compiling, queued = time.monotonic(), 0.0, None
+        for _ in range(count):
+            if not program.is_compiled(step):
+                jax.block_until_ready(state)
+                paused = time.monotonic()
+                program.compiled(step)
+                compiling += time.monotonic() - paused
+            compiled.add(program.task.phase(step))
+            if not program.hardware.is_gpu:
+                jax.block_until_ready(queued)
+            if (batch := source.take()) is None:
+                assert source.failure
+                raise source.failure
+            state, metrics = program.compiled(step)(state, batch, program.signals())
+            jax.device_get(queued)  # As the loop does, which stays one step ahead of the device.
+            step, queued = step + 1, metrics
+        jax.block_until_ready(state)
+        run.keep_going()
+        seconds = time.monotonic() - began
+        return cluster.exchange((seconds - compiling, seconds))[0]  # type: ignore[no-any-return]
+
+    with source.loading():
+        running, setup = take(1)
+        # Each round is twice as long. The earlier ones use up the batches that were loaded while the step compiled.
+        count, (running, whole) = 2, take(2)
+        setup += whole - running
+        while running < window / 3:
+            count *= 2
+            running, whole = take(count)
+            setup += whole - running
+    phases = program.sampled_phases()
+    per_step = running / count
+    if len(phases) > 1:  # Steps that were not timed are taken to cost in proportion to their matrix products.
+        mean = sum(len(steps) * program.matmul_flops(steps[0]) for steps in phases) / sum(map(len, phases))
+        per_step *= max(mean, 1) / max(sum(map(program.matmul_flops, range(step - count, step))) / count, 1)
+    return per_step, max(setup - per_step, 0) * max(len(phases) / len(compiled), 1)

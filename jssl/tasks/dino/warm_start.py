@@ -1,0 +1,130 @@
+"""Values of the state that are fitted to a sample of the images before the first step. N rows, D width.
+
+A random head scatters a trained backbone's features, and its targets stay uniform for thousands of steps. A head that
+starts as their principal components, with their clusters for prototypes, gives sharp targets at once.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jssl import data, trees
+from jssl.evals.features import Predictor
+from jssl.losses import hog
+from jssl.models.views import View
+from jssl.predict import gather
+from jssl.task import Evaluation, TrainState
+from jssl.tasks.dino.config import DinoConfig
+from jssl.tasks.dino.network import Network
+from jssl.tasks.dino.short_terms import HOG_COMPONENTS
+from jssl.trees import Tree
+
+logger = logging.getLogger(__name__)
+
+Values = dict[str, np.ndarray]  # By path in the state.
+
+_IMAGES, _IMAGES_PER_PROTOTYPE, _MOST_IMAGES = 2048, 6, 2**15
+_PATCHES = 4  # Of each image.
+_ROUNDS = 10
+
+
+def fit(unit: str, config: DinoConfig, network: Network, dataset: data.Dataset, run: Evaluation) -> Values:
+    spec, values = network.spec, {}
+
+    def sample(apply: Callable[[Tree, jax.Array], jax.Array], count: int) -> np.ndarray:
+        """[images, 1 + some patches, values]"""
+        predictor = Predictor(apply, lambda state: state.params[unit], network.backbone.compute.dtype)
+        chosen = np.random.default_rng(config.train.seed).choice(len(dataset), min(count, len(dataset)), replace=False)
+        feed, size = data.EvalImages(dataset, spec.resize_size, spec.crop_size), config.evaluation.batch_size
+        batches = predictor.over(run, feed, np.sort(chosen), batch_size=min(size, 32), workers=0, quiet=True)
+        return gather(np.concatenate([batch.outputs for batch in batches]))
+
+    def tokens(weights: Tree, raw_BHWC: jax.Array) -> jax.Array:
+        (features,) = network.features(weights, [View(spec.pixels.normalize(raw_BHWC)[None])])
+        return jnp.concatenate([features.cls[0, :, None], _some(features.patches[0])], 1)
+
+    def cells(_weights: Tree, raw_BHWC: jax.Array) -> jax.Array:
+        fine, coarse = hog.describe(spec.pixels.normalize(raw_BHWC), min(spec.backbone.stride, spec.crop_size))
+        return jnp.concatenate([coarse, _some(fine)], 1)
+
+    heads = {name: x for name, x in (("dino", config.dino), ("ibot", config.ibot)) if x.from_clusters}
+    if heads and config.has_heads:
+        logger.info("Clustering the starting features, for the prototypes.")
+        most = max(head.head_n_prototypes for head in heads.values())
+        found = sample(tokens, min(_IMAGES_PER_PROTOTYPE * most, _MOST_IMAGES))
+        for name, head in heads.items():
+            rows = found[:, 0] if name == "dino" else found[:, 1:].reshape(-1, found.shape[-1])
+            fitted = trees.flatten(cluster_head(rows, head.head_bottleneck_dim, head.head_n_prototypes))
+            places = f"params.{unit}.{name}_head", f"aux.{unit}.teacher.{name}_head"
+            values |= {f"{place}.{path}": x for place in places for path, x in fitted.items()}
+    if config.hog.loss_weight:
+        coarse, fine = np.split(sample(cells, _IMAGES), [hog.CELLS**2], axis=1)
+        values |= trees.flatten(hog_state(coarse, fine), f"aux.{unit}.hog.")
+    return values
+
+
+def put(state: TrainState, values: Values) -> TrainState:
+    def placed(path: str, old: jax.Array) -> jax.Array:
+        if path not in values:
+            return old
+        return jax.make_array_from_callback(old.shape, old.sharding, lambda at: values[path][at].astype(old.dtype))
+
+    def walk(prefix: str, tree: Tree) -> Tree:
+        return jax.tree.map_with_path(lambda keys, x: placed(".".join([prefix, *(k.key for k in keys)]), x), tree)
+
+    return dataclasses.replace(state, params=walk("params", state.params), aux=walk("aux", state.aux))
+
+
+def _some(patches_BPD: jax.Array) -> jax.Array:
+    """Others for each image."""
+    count, n_patches = patches_BPD.shape[:2]
+    return patches_BPD[np.arange(count)[:, None], np.random.default_rng(0).integers(n_patches, size=(count, _PATCHES))]
+
+
+def _components(x_ND: np.ndarray, count: int) -> Tree:
+    """A linear layer onto the first principal components, half-way to whitened: main directions still count for more,
+    but no longer drown the rest. Its outputs have a mean square of 1. Components that do not exist are 0."""
+    mean_D = x_ND.mean(0, dtype=np.float64)
+    variances, axes = np.linalg.eigh((x_ND - mean_D).T @ (x_ND - mean_D) / len(x_ND))
+    kernel = (axes * (variances.clip(0) + 0.01 * variances.mean() + 1e-12) ** -0.25)[:, : -count - 1 : -1]
+    kernel = np.pad(kernel, ((0, 0), (0, count - kernel.shape[1])))
+    kernel /= ((x_ND - mean_D) @ kernel).std() or np.abs(kernel).max()
+    return {"kernel": kernel, "bias": -mean_D @ kernel}
+
+
+def cluster_head(x_ND: np.ndarray, bottleneck: int, n_prototypes: int) -> Tree:
+    """The parameters of a head of one layer, with prototypes from spherical k-means."""
+    layer, rng = _components(x_ND, bottleneck), np.random.default_rng(0)
+    z = _unit(x_ND @ layer["kernel"] + layer["bias"]).astype(np.float32)
+    # The noise parts prototypes that start from one row, where there are too few rows.
+    centres = z[np.resize(rng.permutation(len(z)), n_prototypes)]
+    centres = _unit(centres + rng.normal(0, 0.1 * bottleneck**-0.5, centres.shape)).astype(np.float32)
+    for _ in range(_ROUNDS):
+        nearest = np.concatenate([(rows @ centres.T).argmax(1) for rows in np.array_split(z, len(z) // 1024 + 1)])
+        np.add.at(centres, nearest, z)
+        centres = _unit(centres)
+    # The head normalises its output, so the scale is free. At a random layer's, Adam's steps have their usual effect.
+    scale = 0.02 / layer["kernel"].std()
+    return {"fc1": {name: scale * x for name, x in layer.items()}, "last_layer": {"kernel": centres.T}}
+
+
+def hog_state(coarse_NPK: np.ndarray, fine_NPK: np.ndarray) -> Tree:
+    parts = np.split(coarse_NPK.var(0).sum(0), [hog.DIRECTIONS])
+    # Three bands count for a quarter of the gradients' variance, and a dozen or more for as much as all of it.
+    share = min(len(parts[1]) / 12, 1)
+    gain = np.sqrt(share * (parts[0].sum() + 1e-12) / (parts[1].sum() + 1e-12))
+    gains = np.tile(np.r_[np.ones(hog.DIRECTIONS), np.full(len(parts[1]), gain)], hog.CELLS**2)
+    of_cls = _components(coarse_NPK.reshape(len(coarse_NPK), -1) * gains, min(len(gains), HOG_COMPONENTS))
+    scale_K = 1 / np.maximum(fine_NPK.std((0, 1)), 1e-2)
+    return {
+        "cls": of_cls | {"kernel": gains[:, None] * of_cls["kernel"]},
+        "patch": {"kernel": np.diag(scale_K), "bias": -fine_NPK.mean((0, 1)) * scale_K},
+    }
+
+
+def _unit(x_ND: np.ndarray) -> np.ndarray:
+    return x_ND / np.maximum(np.linalg.norm(x_ND, axis=1, keepdims=True), 1e-12)
