@@ -93,6 +93,11 @@ def is_shard(node: Any) -> bool:
     return isinstance(node, Shard)
 
 
+def is_local(tree: Tree) -> bool:
+    """Whether `gather` needs no collective, forward or backward."""
+    return not any(is_shard(x) and (x.axis is not None or x.sum_over) for x in jax.tree.leaves(tree, is_leaf=is_shard))
+
+
 def as_shards(tree: Tree, tree_specs: Tree, dtype: Any, reduce_dtype: Any) -> Tree:
     def wrap(keys: Sequence[Any], leaf: jax.Array, spec: P) -> Any:
         return Shard(leaf, split_axis(spec, leaf.ndim), dtype, reduce_dtype) if is_kernel(path_of(keys)) else leaf
@@ -110,6 +115,20 @@ def gather(tree: Tree) -> Tree:
 
 
 whole = gather
+
+
+def sum_before(activations: Tree, weights: Tree) -> tuple[Tree, Tree]:
+    """Returns both unchanged. The backward pass does not go on past these activations until the gradients of these
+    Shards are summed. Left to itself, the compiler puts off every sum between nodes until the pass has ended."""
+    return (activations, weights) if is_local(weights) else _join_gradients(activations, weights)
+
+
+@jax.custom_vjp
+def _join_gradients(activations: Tree, weights: Tree) -> tuple[Tree, Tree]:
+    return activations, weights
+
+
+_join_gradients.defvjp(lambda *both: (both, None), lambda _, grads: jax.lax.optimization_barrier(grads))
 
 
 def scatter_sum(gradient: jax.Array, axis: int | None, reduce_dtype: Any) -> jax.Array:

@@ -25,6 +25,8 @@ class Example(NamedTuple):
 
     function: Callable[..., Tree]  # Of a Compute, which decides whether the kernel runs, and of the inputs.
     inputs: dict[str, np.ndarray]  # Each gets a gradient. Those in the compute dtype follow it to float32.
+    # Inputs with the padding that a model adds once, so that a timing does not count adding it.
+    padded: Callable[[Compute], dict[str, np.ndarray]] | None = None
 
 
 def small_batch(sizes: Sizes) -> Sizes:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.typing import DTypeLike
 
 from jssl.kernels import fp8
@@ -30,14 +31,15 @@ def broadcast(weight: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> ja
     return jnp.broadcast_to(weight.astype(jnp.float32), shape).astype(dtype)
 
 
-class Dense(NamedTuple):
+@struct.dataclass
+class Dense:
     """(before(x)·kernel + bias) * after. T tokens, I inputs, O outputs."""
 
     kernel: jax.Array  # In the compute dtype.
     bias: jax.Array | None = None
     before: Affine | None = None
     after: jax.Array | None = None
-    use_fp8: bool = False
+    use_fp8: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x_TI = self.rows(x)

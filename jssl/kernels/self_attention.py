@@ -6,6 +6,7 @@ twin splits, rotates and joins in passes of their own, around `attention`.
 G groups, B images in a group, N tokens, D width, H heads, E head size, e = E/2.
 """
 
+import dataclasses
 import functools
 
 import jax
@@ -31,7 +32,9 @@ def self_attention(
     groups, batch, _, width = x_GBND.shape
     kernel = _kernel_for(length, width // heads)
     if kernel and (launch := kernel.launch(compute)):
-        product = qkv._replace(bias=jax.lax.stop_gradient(qkv.bias))(x_GBND).reshape(groups * batch, length, -1)
+        product = dataclasses.replace(qkv, bias=jax.lax.stop_gradient(qkv.bias))(x_GBND).reshape(
+            groups * batch, length, -1
+        )
         return _fused(launch, heads, product, qkv.bias, rope_GNe).reshape(x_GBND.shape)
     mixed = _plain(compute, qkv(x_GBND), rope_GNe, heads, length)
     sizes = {"batch": groups * batch, "tokens": length, "width": width, "heads": heads}
@@ -100,17 +103,23 @@ def _example(
     angles = rng.uniform(-np.pi, np.pi, (groups, tokens, width // heads // 2)).astype(np.float32)
 
     def function(compute: Compute, x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-        extra = padding(compute, tokens, width // heads)
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, extra), (0, 0)), constant_values=attention.LARGE)
+        extra, given = padding(compute, tokens, width // heads), x.shape[2]
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, tokens + extra - given), (0, 0)), constant_values=attention.LARGE)
         turns = np.pad(angles, ((0, 0), (0, extra), (0, 0)))
         tables = (jnp.asarray(np.sin(turns)), jnp.asarray(np.cos(turns))) if rope else None
-        return self_attention(compute, x, Dense(kernel, bias), tables, heads, tokens)[:, :, :tokens]
+        return self_attention(compute, x, Dense(kernel, bias), tables, heads, tokens)[:, :, :given]
 
     inputs = {
         "x": normal(rng, (groups, batch // groups, tokens, width), dtype),
         "kernel": normal(rng, (width, 3 * width), dtype, width**-0.5),
     }
-    return Example(function, inputs | ({"bias": normal(rng, (3 * width,), np.float32, 0.3)} if bias else {}))
+    inputs |= {"bias": normal(rng, (3 * width,), np.float32, 0.3)} if bias else {}
+
+    def padded(compute: Compute) -> dict[str, np.ndarray]:
+        widths = (0, 0), (0, 0), (0, padding(compute, tokens, width // heads)), (0, 0)
+        return inputs | {"x": np.pad(inputs["x"], widths)}
+
+    return Example(function, inputs, padded)
 
 
 _SIZES = {"batch": 3, "width": 128, "heads": 2, "rope": True, "bias": True}

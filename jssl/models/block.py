@@ -1,10 +1,13 @@
 """A transformer block that runs crops of several sizes through one set of weights.
 
+It is pre-norm (Dosovitskiy et al., 2021), with LayerScale (Touvron et al., 2021) and stochastic depth (Huang et al.,
+2016) that skips the dropped images' work, as in DINOv2 (Oquab et al., 2024).
+
 G groups, B images in a group, K of them kept by stochastic depth, N tokens, D width, e half a head.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -13,109 +16,54 @@ import jax.numpy as jnp
 
 from jssl.compute import Compute
 from jssl.errors import require
-from jssl.kernels.dense import Affine
+from jssl.kernels.dense import Affine, Dense
 from jssl.kernels.feed_forward import feed_forward
 from jssl.kernels.norm import add_at, standardize, take_standardized
 from jssl.kernels.self_attention import Rope, self_attention
 from jssl.models import layers
 from jssl.models.config import BackboneConfig
 
-Tokens = list[jax.Array]  # [G, B, N, D] for each crop size.
+
+class Layers(NamedTuple):
+    """A block's linear layers, which carry its norms' scales and biases and its LayerScale."""
+
+    qkv: Dense
+    proj: Dense
+    ups: list[Dense]
+    down: Dense
 
 
 class BlockInputs(NamedTuple):
     """What one block needs to know about crops of one size, besides their tokens."""
 
+    length: int  # Without padding.
     kept_G2K: jax.Array | None
     rope_GNe: Rope
     # Takes the tokens that are still needed after attention. It keeps the images' axis if any are dropped.
     narrow: Callable[[jax.Array], jax.Array] = lambda x: x
 
 
-def make_norm(config: BackboneConfig, name: str) -> layers.Norm:
-    return layers.Norm(config.norm_eps, config.norm_layer == "rmsnorm", name=name)
+def run_block(config: BackboneConfig, compute: Compute, weights: Layers, x: jax.Array, own: BlockInputs) -> jax.Array:
+    """[G, B, N, D] tokens of one crop size."""
+    kept1, kept2 = (None, None) if own.kept_G2K is None else jnp.unstack(own.kept_G2K, axis=1)
+    with jax.named_scope("attn"):
+        x, chosen = _choose(config, compute, x, kept1)
+        mixed = self_attention(compute, chosen, weights.qkv, own.rope_GNe, config.heads, own.length)
+        x = _add(own.narrow(x), weights.proj(own.narrow(mixed)), kept1)
+    with jax.named_scope("mlp"):
+        x, chosen = _choose(config, compute, x, kept2)
+        return _add(x, feed_forward(compute, chosen, weights.ups, weights.down), kept2)
 
 
-def _linear(config: BackboneConfig, path: str, features: int, use_bias: bool) -> layers.Linear:
-    use_fp8 = config.fp8_enabled and re.search(config.fp8_filter, f"blocks.{path}") is not None
-    require(
-        not use_fp8 or features % 64 == config.width % 64 == 0,
-        f"fp8 needs sizes that 64 divides, but blocks.{path} has {config.width} and {features}. "
-        "Change the sizes, or student.fp8_filter, or set student.fp8_enabled=False.",
-    )
-    return layers.Linear(features, use_bias, use_fp8, name=path.rpartition(".")[2])
-
-
-class Attention(nn.Module):
-    config: BackboneConfig
-    compute: Compute
-
-    @nn.compact
-    def __call__(
-        self, xs: Tokens, norm: Affine, gain: jax.Array | None, inputs: Sequence[BlockInputs], lengths: Sequence[int]
-    ) -> Tokens:
-        config = self.config
-        bias_mask = jnp.repeat(jnp.array([1.0, 0.0, 1.0]), config.width) if config.mask_k_bias else None
-        qkv = _linear(config, "attn.qkv", 3 * config.width, config.qkv_bias).weights(xs, norm, bias_mask=bias_mask)
-        mixed = [
-            own.narrow(self_attention(self.compute, x, qkv, own.rope_GNe, config.heads, length))
-            for x, own, length in zip(xs, inputs, lengths, strict=True)
-        ]
-        return _linear(config, "attn.proj", config.width, config.proj_bias)(mixed, after=gain)
-
-
-class FeedForward(nn.Module):
-    config: BackboneConfig
-    compute: Compute
-
-    @nn.compact
-    def __call__(self, xs: Tokens, norm: Affine, gain: jax.Array | None) -> Tokens:
-        config = self.config
-        *first, last = ("fc1", "fc2") if config.ffn_layer == "mlp" else ("w1", "w2", "w3")
-        ups = [_linear(config, f"mlp.{name}", config.hidden, config.ffn_bias).weights(xs, norm) for name in first]
-        hidden = [jax.ShapeDtypeStruct((*x.shape[:-1], config.hidden), x.dtype) for x in xs]
-        down = _linear(config, f"mlp.{last}", config.width, config.ffn_bias).weights(hidden, after=gain)
-        return [feed_forward(self.compute, x, ups, down) for x in xs]
-
-
-class Block(nn.Module):
-    """Pre-norm (Dosovitskiy et al., 2021), with LayerScale (Touvron et al., 2021) and stochastic depth (Huang et al.,
-    2016) that skips the dropped images' work, as in DINOv2 (Oquab et al., 2023)."""
-
-    config: BackboneConfig
-    compute: Compute
-
-    @nn.compact
-    def __call__(self, xs: Tokens, inputs: Sequence[BlockInputs], lengths: Sequence[int]) -> Tokens:
-        config = self.config
-        norm1, attn = make_norm(config, "norm1"), Attention(config, self.compute, name="attn")
-        norm2, mlp = make_norm(config, "norm2"), FeedForward(config, self.compute, name="mlp")
-        gain1, gain2 = (self._layer_scale(name) for name in ("ls1", "ls2"))
-        kept1, kept2 = ([None if x.kept_G2K is None else x.kept_G2K[:, branch] for x in inputs] for branch in (0, 1))
-        xs, chosen = self._choose(norm1, xs, kept1)
-        xs = [own.narrow(x) for x, own in zip(xs, inputs, strict=True)]
-        xs = list(map(_add, xs, attn(chosen, norm1.affine(config.width), gain1, inputs, lengths), kept1))
-        xs, chosen = self._choose(norm2, xs, kept2)
-        return list(map(_add, xs, mlp(chosen, norm2.affine(config.width), gain2), kept2))
-
-    @nn.nowrap
-    def _choose(self, norm: layers.Norm, xs: Tokens, kept: Sequence[jax.Array | None]) -> tuple[Tokens, Tokens]:
-        """The residual stream, and the images that run a branch, standardised."""
-
-        def choose(x_GBND: jax.Array, kept_GK: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-            if kept_GK is None:
-                return x_GBND, standardize(x_GBND, norm.eps, not norm.rms)
-            x, y = take_standardized(self.compute, _flat(x_GBND), _rows(x_GBND, kept_GK), norm.eps, not norm.rms)
-            return x.reshape(x_GBND.shape), y.reshape(*kept_GK.shape, *y.shape[1:])
-
-        streams, chosen = zip(*map(choose, xs, kept), strict=True)
-        return list(streams), list(chosen)
-
-    @nn.nowrap
-    def _layer_scale(self, name: str) -> jax.Array | None:
-        if not (initial := self.config.layerscale):
-            return None
-        return self.param(name, lambda _: {"gamma": jnp.full(self.config.width, initial, jnp.float32)})["gamma"]
+def _choose(
+    config: BackboneConfig, compute: Compute, x_GBND: jax.Array, kept_GK: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The residual stream, and the images that run a branch, standardised."""
+    norm = config.norm_eps, config.norm_layer != "rmsnorm"
+    if kept_GK is None:
+        return x_GBND, standardize(x_GBND, *norm)
+    x, chosen = take_standardized(compute, _flat(x_GBND), _rows(x_GBND, kept_GK), *norm)
+    return x.reshape(x_GBND.shape), chosen.reshape(*kept_GK.shape, *chosen.shape[1:])
 
 
 def _add(x_GBND: jax.Array, y_GKND: jax.Array, kept_GK: jax.Array | None) -> jax.Array:
@@ -132,3 +80,59 @@ def _flat(x_GB: jax.Array) -> jax.Array:
 
 def _rows(x_GB: jax.Array, kept_GK: jax.Array) -> jax.Array:
     return _flat(kept_GK + x_GB.shape[1] * jnp.arange(len(x_GB))[:, None])
+
+
+def make_norm(config: BackboneConfig, name: str) -> layers.Norm:
+    return layers.Norm(config.norm_eps, config.norm_layer == "rmsnorm", name=name)
+
+
+class Block(nn.Module):
+    """Holds a block's parameters, and makes its layers of them."""
+
+    config: BackboneConfig
+
+    @nn.compact
+    def __call__(self, x_TD: jax.ShapeDtypeStruct) -> Layers:
+        """`x_TD` stands for all the tokens that run a branch."""
+        config = self.config
+        norm1, norm2 = (make_norm(config, name).affine(config.width) for name in ("norm1", "norm2"))
+        qkv, proj = _Attention(config, name="attn")(x_TD, norm1, self._layer_scale("ls1"))
+        return Layers(qkv, proj, *_FeedForward(config, name="mlp")(x_TD, norm2, self._layer_scale("ls2")))
+
+    @nn.nowrap
+    def _layer_scale(self, name: str) -> jax.Array | None:
+        if not (initial := self.config.layerscale):
+            return None
+        return self.param(name, lambda _: {"gamma": jnp.full(self.config.width, initial, jnp.float32)})["gamma"]
+
+
+class _Attention(nn.Module):
+    config: BackboneConfig
+
+    @nn.compact
+    def __call__(self, x_TD: jax.ShapeDtypeStruct, norm: Affine, gain: jax.Array | None) -> tuple[Dense, Dense]:
+        config = self.config
+        bias_mask = jnp.repeat(jnp.array([1.0, 0.0, 1.0]), config.width) if config.mask_k_bias else None
+        qkv = _linear(config, "attn.qkv", 3 * config.width, config.qkv_bias).weights(x_TD, norm, bias_mask=bias_mask)
+        return qkv, _linear(config, "attn.proj", config.width, config.proj_bias).weights(x_TD, after=gain)
+
+
+class _FeedForward(nn.Module):
+    config: BackboneConfig
+
+    @nn.compact
+    def __call__(self, x_TD: jax.ShapeDtypeStruct, norm: Affine, gain: jax.Array | None) -> tuple[list[Dense], Dense]:
+        config, hidden = self.config, jax.ShapeDtypeStruct((x_TD.shape[0], self.config.hidden), x_TD.dtype)
+        *first, last = ("fc1", "fc2") if config.ffn_layer == "mlp" else ("w1", "w2", "w3")
+        ups = [_linear(config, f"mlp.{name}", config.hidden, config.ffn_bias).weights(x_TD, norm) for name in first]
+        return ups, _linear(config, f"mlp.{last}", config.width, config.ffn_bias).weights(hidden, after=gain)
+
+
+def _linear(config: BackboneConfig, path: str, features: int, use_bias: bool) -> layers.Linear:
+    use_fp8 = config.fp8_enabled and re.search(config.fp8_filter, f"blocks.{path}") is not None
+    require(
+        not use_fp8 or features % 64 == config.width % 64 == 0,
+        f"fp8 needs sizes that 64 divides, but blocks.{path} has {config.width} and {features}. "
+        "Change the sizes, or student.fp8_filter, or set student.fp8_enabled=False.",
+    )
+    return layers.Linear(features, use_bias, use_fp8, name=path.rpartition(".")[2])

@@ -1,7 +1,6 @@
 """Layers shared by the networks. Each computes in its input's dtype, whatever its weights are stored in."""
 
 import functools
-from typing import TypeVar
 
 import flax.linen as nn
 import jax
@@ -9,8 +8,6 @@ import jax.numpy as jnp
 
 from jssl.kernels.dense import Affine, Dense
 from jssl.kernels.norm import standardize
-
-X = TypeVar("X", jax.Array, list[jax.Array])  # One array, or one for each crop size.
 
 # The reference cuts its normal at ±2 absolute, which is 100 standard deviations: no cut in effect.
 normal_init = nn.initializers.normal(0.02)
@@ -21,27 +18,29 @@ class Linear(nn.Module):
     use_bias: bool = True
     use_fp8: bool = False
 
-    def __call__(self, xs: X, before: Affine | None = None, after: jax.Array | None = None) -> X:
-        """(before(x)·kernel + bias) * after."""
-        return jax.tree.map(self.weights(xs, before, after), xs)
+    def __call__(self, x: jax.Array, before: Affine | None = None) -> jax.Array:
+        return self.weights(x, before)(x)
 
     @nn.compact
     def weights(
-        self, xs: X, before: Affine | None = None, after: jax.Array | None = None, bias_mask: jax.Array | None = None
+        self,
+        x: jax.Array | jax.ShapeDtypeStruct,
+        before: Affine | None = None,
+        after: jax.Array | None = None,
+        bias_mask: jax.Array | None = None,
     ) -> Dense:
-        """The layer for inputs of these shapes.
+        """The layer for an input of this size.
 
         Where the kernel is smaller than the activations, `before` and `after` are folded into it. The activations then
         need no pass of their own, forward or backward.
         """
-        arrays = jax.tree.leaves(xs)
-        width, dtype = arrays[0].shape[-1], arrays[0].dtype
+        width, dtype = x.shape[-1], x.dtype
         kernel = self.param("kernel", normal_init, (width, self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
         if bias is not None and bias_mask is not None:
             bias *= bias_mask
         # fp8's scales are defined on the plain factors, and a LayerScale of 1e-5 would underflow a float16 kernel.
-        if sum(x.size for x in arrays) >= kernel.size and not self.use_fp8 and dtype != jnp.float16:
+        if x.size >= kernel.size and not self.use_fp8 and dtype != jnp.float16:
             (kernel, bias), before, after = _fold(kernel, bias, before, after), None, None
         return Dense(kernel.astype(dtype), bias, before, after, self.use_fp8)
 

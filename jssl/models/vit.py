@@ -18,11 +18,13 @@ from jssl.compute import Compute
 from jssl.kernels import self_attention
 from jssl.kernels.dense import broadcast
 from jssl.models import layers, rope
-from jssl.models.block import Block, BlockInputs, make_norm
+from jssl.models.block import Block, BlockInputs, make_norm, run_block
 from jssl.models.config import BackboneConfig
 from jssl.models.resize import resize_grid
 from jssl.models.views import Draws, Features, View, pick
 from jssl.trees import Tree
+
+_SUM_LAG = 2  # A block's gradients are summed across devices during the backward pass of this many earlier ones.
 
 Layer = tuple[Tree, list[Draws]]  # One block's weights, and its draws for each view.
 
@@ -130,9 +132,8 @@ class ViT(nn.Module):
 
     @nn.nowrap
     def _init_stack(self, key: jax.Array) -> Tree:
-        block = Block(self.config, Compute(), parent=None)
-        inputs = [jnp.zeros((1, 1, 1, self.config.width))], [BlockInputs(None, None)], [1]
-        return jax.vmap(lambda key: block.init(key, *inputs)["params"])(jax.random.split(key, self.config.n_blocks))
+        block, x_TD = Block(self.config, parent=None), jax.ShapeDtypeStruct((1, self.config.width), jnp.float32)
+        return jax.vmap(lambda key: block.init(key, x_TD)["params"])(jax.random.split(key, self.config.n_blocks))
 
     def _embed(self, view: View) -> jax.Array:
         """[G, B, N, D]: CLS, storage tokens, patches, and any padding that attention needs."""
@@ -164,34 +165,46 @@ class ViT(nn.Module):
         return jax.lax.optimization_barrier((jnp.pad(sin, widths), jnp.pad(cos, widths, constant_values=1)))
 
     def _run_blocks(self, xs: list[jax.Array], views: Sequence[View], start: int, stop: int) -> list[jax.Array]:
-        block, lengths = Block(self.config, self.compute, parent=None), [self._length(view) for view in views]
+        stack = jax.tree.map(lambda x: x[start:stop], (self.stack.value, [view.draws for view in views]))
+        images = [
+            x.shape[1] if d.kept_LG2K is None else d.kept_LG2K.shape[-1] for x, d in zip(xs, stack[1], strict=True)
+        ]
+        tokens = sum(len(x) * count * x.shape[2] for x, count in zip(xs, images, strict=True))
+        branch_TD = jax.ShapeDtypeStruct((tokens, self.config.width), xs[0].dtype)
+
+        def make_layers(params: Tree) -> Any:
+            return Block(self.config, parent=None).apply({"params": sharding.gather(params)}, branch_TD)
+
+        # Unrolled blocks keep their layers for the backward pass anyway, and a whole stack takes far fewer kernels.
+        if at_once := not self.compute.scan and self.compute.remat == "none" and sharding.is_local(stack[0]):
+            stack = jax.vmap(make_layers)(stack[0]), stack[1]
 
         def run(xs: list[jax.Array], layer: Layer, last: bool = False) -> tuple[list[jax.Array], None]:
-            params, draws = layer
-            inputs = [
-                BlockInputs(drawn.kept_LG2K, self._rope_tables(view, drawn, x.shape[2]))
-                for x, view, drawn in zip(xs, views, draws, strict=True)
-            ]
-            for index, view in enumerate(views):
+            weights, outputs = layer[0] if at_once else make_layers(layer[0]), []
+            for x, view, drawn in zip(xs, views, layer[1], strict=True):
+                inputs = BlockInputs(self._length(view), drawn.kept_LG2K, self._rope_tables(view, drawn, x.shape[2]))
                 if last and self._narrows(view):
-                    inputs[index] = inputs[index]._replace(narrow=functools.partial(self._narrow, view))
-            output: Any = block.apply({"params": sharding.gather(params)}, xs, inputs, lengths)
-            return output, None
+                    inputs = inputs._replace(narrow=functools.partial(self._narrow, view))
+                with jax.named_scope("Block"):
+                    outputs.append(run_block(self.config, self.compute, weights, x, inputs))
+            return outputs, None
 
         def with_remat(function: Callable[..., Any]) -> Callable[..., Any]:
             if self.compute.remat == "none":
                 return function
             return jax.checkpoint(function, policy=self.compute.remat_policy, prevent_cse=not self.compute.scan)
 
-        stack = jax.tree.map(lambda x: x[start:stop], (self.stack.value, [view.draws for view in views]))
         if self.compute.scan:
             return jax.lax.scan(with_remat(run), xs, stack)[0]
         leaves, structure = jax.tree.flatten(stack)
         runs = [jax.jit(with_remat(run))] * (stop - start)  # Traced and differentiated once, then repeated.
         if any(map(self._narrows, views)):
             runs[-1] = jax.jit(with_remat(functools.partial(run, last=True)))
-        for function, *layer in zip(runs, *map(jnp.unstack, leaves), strict=True):
-            xs, _ = function(xs, jax.tree.unflatten(structure, layer))
+        blocks = [list(jax.tree.unflatten(structure, layer)) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+        for index, function in enumerate(runs):
+            for later in blocks[index + _SUM_LAG : index + _SUM_LAG + 1]:
+                xs, later[0] = sharding.sum_before(xs, later[0])
+            xs, _ = function(xs, tuple(blocks[index]))
         return xs
 
     @nn.nowrap

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import math
 import re
@@ -37,6 +38,7 @@ class Kernel:
     collective: Collective | None = None
     own_name: str = ""
     is_pallas: bool = False
+    overlaps_backward: bool = False  # A collective, with a product of the backward pass between its start and its end.
 
     def seconds(self, gpu: Gpu) -> float:
         """The roofline of all its calls. Tensor cores run TF32 at half their 16-bit rate."""
@@ -71,7 +73,7 @@ def _walk(module: Module, computation: Computation, calls: int, pallas: Collecti
     def inside(instruction: Instruction, *keys: str) -> list[Computation]:
         return [module.computations[name] for key in keys for name in instruction.called(key)]
 
-    for instruction in computation.instructions:
+    for position, instruction in enumerate(computation.instructions):
         opcode = instruction.opcode
         if opcode == "while":
             if not (trips := instruction.find(r'"known_trip_count": ?\{"n": ?"(\d+)"')):
@@ -87,7 +89,15 @@ def _walk(module: Module, computation: Computation, calls: int, pallas: Collecti
         elif not _is_free(instruction):
             fused = inside(instruction, "calls")[0] if opcode == "fusion" else None
             kernel = _kernel(instruction, fused, calls, module.devices)
+            if kernel.collective and _overlaps_backward(instruction, computation.instructions[position + 1 :]):
+                kernel = dataclasses.replace(kernel, overlaps_backward=True)
             yield _with_pallas_cost(kernel, instruction, pallas) if _PALLAS.search(_target(instruction)) else kernel
+
+
+def _overlaps_backward(start: Instruction, later: Sequence[Instruction]) -> bool:
+    """The compiled text lists instructions in the order in which they are launched."""
+    beside = itertools.takewhile(lambda x: start not in x.operands, later)
+    return start.opcode.endswith("-start") and any(_flops(x) and _scope(x).startswith("backward") for x in beside)
 
 
 def _with_pallas_cost(kernel: Kernel, call: Instruction, pallas: Collection[PallasCost]) -> Kernel:

@@ -58,9 +58,11 @@ def roofline(kernels: Sequence[cost.Kernel], gpu: Gpu) -> dict[str, Any]:
 
 def communication(kernels: Sequence[cost.Kernel], target: Target) -> dict[str, Any]:
     calls: collections.Counter[Any] = collections.Counter()
+    overlapping = calls.copy()
     for kernel in kernels:
         if kernel.collective and len(kernel.collective.group) > 1:
             calls[kernel.collective] += kernel.calls
+            overlapping[kernel.collective] += kernel.calls * kernel.overlaps_backward
     rows = [
         {
             "operation": collective.operation,
@@ -68,6 +70,7 @@ def communication(kernels: Sequence[cost.Kernel], target: Target) -> dict[str, A
             "between_nodes": max(collective.group) // target.per_node > min(collective.group) // target.per_node,
             "arrays": list(map(str, collective.arrays)),
             "calls": count,
+            "calls_beside_backward_pass": overlapping[collective],
             "bytes": round(count * collective.sent_bytes),
             "seconds": count * collective.seconds(target),
         }

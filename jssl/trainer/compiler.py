@@ -19,6 +19,9 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "cublas-pad-for-gemms",
     # It would join the products of global and local crops, by copying their inputs and outputs.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # About one block's share of ViT-L. XLA would join all blocks' sums into one, which must wait for the last of them.
+    "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**23,
+    "xla_gpu_all_reduce_combine_threshold_bytes": 2**23,
 }
 CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
