@@ -1,10 +1,10 @@
-"""Measures the speed of the train step, the input pipeline or embedding on this machine."""
+"""Measures the speed of the train step, its kernels, the input pipeline or embedding on this machine."""
 
 import argparse
 
-from jssl.commands import bench_all, bench_embed, bench_input, bench_step
+from jssl.commands import bench_all, bench_embed, bench_input, bench_kernels, bench_step
 
-_PARTS = {"step": bench_step, "input": bench_input, "embed": bench_embed, "all": bench_all}
+_PARTS = {"step": bench_step, "kernels": bench_kernels, "input": bench_input, "embed": bench_embed, "all": bench_all}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

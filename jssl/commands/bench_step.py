@@ -11,6 +11,7 @@ import contextlib
 import json
 import logging
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from jssl.errors import UsageError, require
 if TYPE_CHECKING:
     from jssl.config.run import RunConfig
     from jssl.task import Inputs, TaskKind
+    from jssl.trainer.program import Program
 
 logger = logging.getLogger(__name__)
 
@@ -47,28 +49,39 @@ def check_timing_arguments(args: argparse.Namespace) -> None:
 def run(args: argparse.Namespace) -> None:
     import jax
 
-    from jssl import logs
     from jssl.planning.measure import measure_step
-    from jssl.run import stages
-    from jssl.trainer import cluster
-    from jssl.trainer.failures import explained_failures
-    from jssl.trainer.program import Program
 
     check_timing_arguments(args)
     require(args.kernels >= 0, f"--kernels is {args.kernels}, but must be 0 or more.")
     if args.profile:
         _make_folder(args.profile)
+    with program_for(args, {}) as program:
+        has_data = bool(program.inputs.n_images)
+        report = measure_step(
+            program, has_data=has_data, steps=args.steps, warm_up=args.warm_up, profile_to=args.profile
+        )
+    if jax.process_index() == 0:
+        print(json.dumps(report, indent=2) if args.json else _describe(report, args.kernels))
+
+
+@contextlib.contextmanager
+def program_for(args: argparse.Namespace, changes: dict[str, object]) -> Iterator[Program]:
+    """The command line's config, with these keys changed, on this machine's devices."""
+    import jax
+
+    from jssl import logs
+    from jssl.config import schema
+    from jssl.run import stages
+    from jssl.trainer import cluster
+    from jssl.trainer.failures import explained_failures
+    from jssl.trainer.program import Program
+
     _, kind, config, _ = stages.load_one(args.config, args.overrides)
     cluster.initialize(config.cluster)
     with tempfile.TemporaryDirectory(prefix="jssl-bench-") as scratch, explained_failures():
         logs.set_process(jax.process_index())
-        opened = _open_task(kind, config, Path(scratch))
-        program = Program(opened, opened.config, cluster.find_hardware())
-        report = measure_step(
-            program, has_data=bool(opened.n_images), steps=args.steps, warm_up=args.warm_up, profile_to=args.profile
-        )
-    if jax.process_index() == 0:
-        print(json.dumps(report, indent=2) if args.json else _describe(report, args.kernels))
+        opened = _open_task(kind, schema.replace(config, changes), Path(scratch))
+        yield Program(opened, opened.config, cluster.find_hardware())
 
 
 def _make_folder(folder: Path) -> None:

@@ -6,7 +6,7 @@ Nothing is chosen by timing, so every start makes the same choice.
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax.numpy as jnp
 from jax.extend import core
@@ -53,7 +53,7 @@ def candidates(plain: Compute, requests: Mapping[str, Request], stored: Record |
         wanted = by_default if earlier is None else name in earlier
         if request.setting == "off" or (request.setting == "auto" and not wanted):
             continue
-        if reason := _unsupported(kernel, plain):
+        if reason := unsupported(kernel, plain):
             require(not request.by_name, f"The {name} kernel cannot run: {reason}. Set {request.key}=auto.")
             logger.warning("Using the plain twin of the %s kernel, because %s.", name, reason)
         else:
@@ -61,7 +61,7 @@ def candidates(plain: Compute, requests: Mapping[str, Request], stored: Record |
     return plain.with_kernels(chosen)
 
 
-def _unsupported(kernel: Kernel, plain: Compute) -> str | None:
+def unsupported(kernel: Kernel, plain: Compute) -> str | None:
     if plain.interpret and kernel.name in OWN:
         return None
     if plain.family not in kernel.families or plain.dtype == jnp.float32:
@@ -107,6 +107,7 @@ def _obstacle(kernel: Kernel, compute: Compute, sizes: Sizes) -> str | None:
 
 def for_inference(plain: Compute, setting: Setting, trace: Trace, device: object) -> Compute:
     """The checked choice for one process on one device. `setting` is that of our own kernels."""
+    require(setting in get_args(Setting), f"kernels is {setting!r}; choose from {', '.join(get_args(Setting))}.")
     plain = dataclasses.replace(plain, family=family_of(capability_of(device)))
     requests = dict.fromkeys(OWN, Request(setting, "kernels"))
     if plain.dtype != jnp.float32:

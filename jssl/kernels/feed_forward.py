@@ -18,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jssl.compute import PRODUCT, Compute
-from jssl.kernels import activations
+from jssl.kernels import activations, fp8_feed_forward
 from jssl.kernels.declaration import Example, Kernel, normal
 from jssl.kernels.dense import Dense
 from jssl.kernels.launch import Buffer, Launch, Ref, Span, Tiling, dot, load, run, store
@@ -32,16 +32,27 @@ _BAND = 8  # Tiles of rows that pass over the weights together, so that both sta
 
 def feed_forward(compute: Compute, x: jax.Array, ups: Sequence[Dense], down: Dense) -> jax.Array:
     """down(GELU(up(x))) with one layer in `ups`, and SwiGLU with two."""
-    launch, (width, hidden) = KERNEL.launch(compute), ups[0].kernel.shape
-    suits = width % _STEP == hidden % _NARROWEST == 0 and not any(layer.use_fp8 for layer in (*ups, down))
-    suits &= len(ups) == 2 or x.dtype != jnp.float16  # Its GELU needs erf, which Triton lacks.
+    launch, suits, (width, hidden) = KERNEL.launch(compute), _suits(x.dtype, ups, down), ups[0].kernel.shape
     if launch and suits:
         kernels, biases = [up.kernel for up in ups], [jnp.zeros(hidden) if up.bias is None else up.bias for up in ups]
-        y_TD = _fused(launch, compute.remat == "matmuls", ups[0].rows(x), kernels, biases, down.kernel)
+        operands = ups[0].rows(x), kernels, biases, down.kernel
+        keeps_products = compute.remat == "matmuls"
+        y_TD = fp8_feed_forward.fused(launch, *operands) if down.use_fp8 else _fused(launch, keeps_products, *operands)
         return down.finish(y_TD).reshape(x.shape)
     y = down(activations.activate(*(up(x) for up in ups)))
     sizes = {"batch": math.prod(x.shape[:-2]), "tokens": x.shape[-2], "width": width, "hidden": hidden}
-    return KERNEL.mark(y, **sizes, gated=len(ups) == 2) if suits else y
+    return KERNEL.mark(y, **sizes, gated=len(ups) == 2, fp8=down.use_fp8) if suits else y
+
+
+def _suits(dtype: DTypeLike, ups: Sequence[Dense], down: Dense) -> bool:
+    width, hidden = ups[0].kernel.shape
+    if len(ups) == 1 and dtype == jnp.float16:  # Its GELU needs erf, which Triton lacks.
+        return False
+    if any(up.use_fp8 != down.use_fp8 for up in ups):
+        return False
+    if down.use_fp8:
+        return dtype != jnp.float32 and hidden <= fp8_feed_forward.MOST_HIDDEN
+    return width % _STEP == hidden % _NARROWEST == 0
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -132,12 +143,13 @@ def _derive(launch: Launch, refs: dict[str, Ref], count: int, row: jax.Array, ro
         store(refs[f"d_bias{i}"], jnp.where(is_new[:, None], dh, 0).sum(0), row, columns)
 
 
-def example(
-    rng: np.random.Generator, dtype: DTypeLike, batch: int, tokens: int, width: int, hidden: int, gated: bool
+def _example(
+    rng: np.random.Generator, dtype: DTypeLike, batch: int, tokens: int, width: int, hidden: int, gated: bool, fp8: bool
 ) -> Example:
     def function(compute: Compute, x: jax.Array, down: jax.Array, **weights: jax.Array) -> jax.Array:
-        ups = [Dense(weights[f"up{i}"], weights[f"bias{i}"]) for i in range(1 + gated)]
-        return feed_forward(compute, x, ups, Dense(down))
+        use_fp8 = fp8 and x.dtype != jnp.float32  # Both paths are measured against the unquantised result.
+        ups = [Dense(weights[f"up{i}"], weights[f"bias{i}"], use_fp8=use_fp8) for i in range(1 + gated)]
+        return feed_forward(compute, x, ups, Dense(down, use_fp8=use_fp8))
 
     inputs = {
         "x": normal(rng, (batch, tokens, width), dtype),
@@ -150,7 +162,7 @@ def example(
 # Two programs of the first tiling fit on a multiprocessor, so that one's epilogue runs beside the other's product.
 KERNEL = Kernel(
     name="feed_forward",
-    example=example,
-    sizes={"batch": 3, "tokens": 37, "width": 128, "hidden": 256, "gated": False},
-    tilings=(Tiling(128, 128, 8, 3), Tiling(128, 128, 4, 3), Tiling(128, 256, 8, 3)),
+    example=_example,
+    sizes={"batch": 3, "tokens": 37, "width": 128, "hidden": 256, "gated": False, "fp8": False},
+    tilings=(Tiling(128, 128, 8, 3), Tiling(64, 128, 4, 3), Tiling(128, 256, 8, 3)),
 )

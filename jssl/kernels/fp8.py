@@ -6,14 +6,18 @@ import jax.numpy as jnp
 _E4M3_MAX = 448.0
 
 
-def _quantize(x: jax.Array, axis: int | None) -> tuple[jax.Array, jax.Array]:
+def scale_for(largest: jax.Array) -> jax.Array:
+    return jnp.maximum(largest, 1e-12) / _E4M3_MAX
+
+
+def quantize(x: jax.Array, axis: int | None) -> tuple[jax.Array, jax.Array]:
     x = x.astype(jnp.float32)
-    scale = jnp.maximum(jnp.abs(x).max(axis, keepdims=True), 1e-12) / _E4M3_MAX
+    scale = scale_for(jnp.abs(x).max(axis, keepdims=True))
     return (x / scale).astype(jnp.float8_e4m3fn), scale
 
 
 def _product(x_TI: jax.Array, w_IO: jax.Array, weight_axis: int | None) -> jax.Array:
-    (x8, x_scale), (w8, w_scale) = _quantize(x_TI, 1), _quantize(w_IO, weight_axis)
+    (x8, x_scale), (w8, w_scale) = quantize(x_TI, 1), quantize(w_IO, weight_axis)
     # Unscaled sums reach 448² times the width, which float16 cannot hold.
     y = jnp.dot(x8, w8, preferred_element_type=jnp.promote_types(x_TI.dtype, jnp.bfloat16))
     return (y * x_scale * w_scale).astype(x_TI.dtype)
