@@ -78,10 +78,11 @@ def write_map(
         out.parent.mkdir(parents=True, exist_ok=True)
         _check_space(out, 4 * math.prod(shape) * len(source) / math.prod(sweep.grid.shape))
         sampled = sweep.samples(sorted(evenly_spaced(range(len(source)), _FITTED_WINDOWS)))
-        axes = _fit_axes(encode(_read(sweep, sampled, 0, lambda count: None, [])), encoder.width)
+        with tqdm(total=len(sampled), unit="window", desc="Fitting the principal components") as bar:
+            axes = _fit_axes(encode(_read(sweep, sampled, 0, bar.update, [])), encoder.width)
         unreadable: list[tuple[str, str]] = []
         tags = (place or Georeference(np.diag([1.0, 1, 0, 1]))).tags(sweep.zoom)
-        with map_file(out, shape, tags) as write, tqdm(total=total, unit="window") as bar:
+        with map_file(out, shape, tags) as write, tqdm(total=total, unit="window", desc="Mapping") as bar:
             for top, left, tile in _blended(encode(_read(sweep, sweep.runs, workers, bar.update, unreadable)), sweep):
                 write(top, left, axes.project(tile, pca) if pca else tile)
                 shown = axes.colours(tile[-top % step :: step, -left % step :: step])

@@ -61,7 +61,7 @@ def test_a_map_is_the_weighted_mean_of_its_windows_across_tiles_and_stripes(sour
     pixels = noise(150, 287)
     scene, out = write_geotiff(tmp_path / "scene.tif", pixels), tmp_path / "map.tif"
     np.testing.assert_allclose(full := embed(source, scene, out), plain_map(jssl.load(source), pixels), atol=2e-5)
-    assert "100%" in capfd.readouterr().err
+    assert "Mapping: 100%" in capfd.readouterr().err
     with tifffile.TiffFile(out) as file:
         assert file.is_bigtiff and file.pages.first.is_tiled
         matrix = file.geotiff_metadata["ModelTransformation"]
