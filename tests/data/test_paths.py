@@ -4,6 +4,8 @@ import pytest
 
 from jssl.data import DataConfig
 from jssl.data.packing import pack
+from jssl.report import pictures
+from jssl.tasks.dino import kept
 from tests.data.makers import contents, encoded, opened, photo_folder, picture, write
 
 
@@ -29,7 +31,14 @@ def test_brackets_beside_a_wildcard(tmp_path):
 
 def leave_run(folder):
     write(folder / ".lock", b"")
-    for name in ("batch.png", "pictures/patches/4.png", "previous/run-1/batch.png", "checkpoints/4/x.npy"):
+    drawn = [f"{name}.png" for name in pictures.SINGLE]
+    for name in (
+        *drawn,
+        f"{kept.FOLDER}/0.npy",
+        "pictures/patches/4.png",
+        "previous/run-1/batch.png",
+        "checkpoints/4/x.npy",
+    ):
         write(folder / name, encoded(picture()))
 
 

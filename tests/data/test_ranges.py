@@ -8,7 +8,11 @@ import pytest
 
 from jssl.config import schema
 from jssl.data import DataConfig, PixelInfo, open_dataset, ranges
+from jssl.tasks.encoder import initial
+from jssl.weights import open_weights
 from tests.data.makers import bands, contents, encoded, folder_of, opened, picture, write
+from tests.recipes.support import load
+from tests.support import ROOT
 
 PHOTOS = np.stack([picture(i) for i in range(4)])
 
@@ -85,3 +89,14 @@ def test_arrays_that_were_scaled_already_are_warned_of():
     for right in (PHOTOS, PHOTOS // 255, np.float32(PHOTOS), np.zeros(PHOTOS.shape)):
         PixelInfo().warn_of_range(right)
     PixelInfo(dtype="float32", scale=1, rgb=False).warn_of_range(PHOTOS / 255)
+
+
+def test_a_run_stores_the_rule_in_statistics_that_a_resume_can_replace(tmp_path):
+    """A run that stored the data's own statistics therefore goes on with them."""
+    source = ROOT / "tests/fixtures/export_v1/encoder.safetensors"
+    of_data, theirs = opened(sensor(tmp_path, 4095, "uint16")).pixels, open_weights(source).spec.pixels
+    config = load({"student.init": source, "student.arch": None})[1]
+    start = initial.Start.open(config, of_data, complete=True)
+    np.testing.assert_allclose(start.pixels.normalize(PHOTOS * (4095 / 255)), theirs.normalize(PHOTOS), atol=1e-5)
+    stored = schema.replace(config, {"crops.rgb_mean": of_data.mean, "crops.rgb_std": of_data.std})
+    assert initial.choose_pixels(start.pixels, None, stored.crops) == of_data

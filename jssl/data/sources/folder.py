@@ -82,8 +82,8 @@ def is_work_folder(path: Path) -> bool:
 
 
 def was_written_by_run(name: str) -> bool:
-    """Of the entries of a work folder that holds the data too, those in which a run leaves pictures."""
-    return name in ("batch.png", "pictures", "previous", "checkpoints")
+    """Of the entries of a work folder that holds the data too, those in which a run leaves pictures or arrays."""
+    return name in ("batch.png", "windows.png", "pictures", "previous", "checkpoints", "teacher_features")
 
 
 def count_note(ignored: collections.Counter[str]) -> list[str]:
