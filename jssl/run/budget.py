@@ -176,7 +176,7 @@ def _time_steps(program: Program, run: Evaluation, window: float) -> tuple[float
         jax.block_until_ready(state)
         run.keep_going()
         seconds = time.monotonic() - began
-        return cluster.exchange((seconds - compiling, seconds))[0]  # type: ignore[no-any-return]
+        return cluster.exchange((seconds - compiling, seconds))[0]
 
     with source.loading():
         running, setup = take(1)

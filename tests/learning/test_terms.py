@@ -7,9 +7,8 @@ import pytest
 
 from jssl.api import StudentPass
 from jssl.errors import UsageError
-from jssl.losses import hog
 from jssl.models.views import Features
-from jssl.tasks.dino import short_terms, warm_start
+from jssl.tasks.dino import hog, short_terms, warm_start
 from jssl.tasks.dino.short_config import ContrastiveConfig
 from tests.recipes.support import program
 

@@ -67,7 +67,7 @@ class KeptFeed(data.MultiCropFeed):
     def table(self) -> np.ndarray:
         """[images, 1 + P, D]. The row of an image that could not be read is 0."""
         assert self.path
-        return np.load(self.path, mmap_mode="r")  # type: ignore[no-any-return]
+        return np.load(self.path, mmap_mode="r")
 
     def spec(self, variant: Any) -> Spec:
         spec = super().spec(variant)
@@ -167,7 +167,7 @@ def _name(feed: KeptFeed, teacher: FrozenTeacher, source: Source, config: DinoCo
     side, spec = teacher.side(feed.grid * feed.patch_size), schema.to_plain(teacher.network.spec)
     digest = hashlib.sha256(repr((feed.dataset.fingerprint, side, feed.grid, spec)).encode())
     for _, tensor in sorted(source.weights.tensors.items()) if source.weights else ():
-        digest.update(np.ascontiguousarray(whole(tensor), np.float32))
+        digest.update(np.ascontiguousarray(whole(tensor), np.float32).data)
     digest.update(b"" if source.weights else str(config.train.seed).encode())
     return f"{digest.hexdigest()[:32]}.npy"
 

@@ -98,7 +98,7 @@ def objective(students: Mapping[str, Student], frozen: FrozenTeacher | None, fee
     def student_pass(params: Params, aux: Tree, batch_G: Group, kept: Any, keys_G: jax.Array, clock: Clock) -> Losses:
         with jax.named_scope("augment"):
             crops = jax.vmap(feed.on_device)(batch_G)
-        (statistics, targets), totals, metrics, for_updates = kept, {}, {}, {}
+        (statistics, targets), totals, metrics, for_updates = kept, {}, Metrics(), dict[Hashable, Tree]()
         for unit, student in students.items():
             seen, totals[unit] = _forward(student, params[unit], aux[unit], crops, keys_G, clock), jnp.float32(0)
             for name, term in student.active_terms(clock).items():

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jssl.api import Backbone, LossTerm, StudentPass, TeacherPass, WholeBatch
-from jssl.losses import hog
 from jssl.losses.koleo import unit
 from jssl.task import Metrics
+from jssl.tasks.dino import hog
 from jssl.tasks.dino.config import DinoConfig
 from jssl.tasks.dino.short_config import ContrastiveConfig
 from jssl.trees import Tree

@@ -14,10 +14,10 @@ import numpy as np
 
 from jssl import data, trees
 from jssl.evals.features import Predictor
-from jssl.losses import hog
 from jssl.models.views import View
 from jssl.predict import gather
 from jssl.task import Evaluation, TrainState
+from jssl.tasks.dino import hog
 from jssl.tasks.dino.config import DinoConfig
 from jssl.tasks.dino.network import Network
 from jssl.tasks.dino.short_terms import HOG_COMPONENTS
@@ -33,7 +33,7 @@ _ROUNDS = 10
 
 
 def fit(unit: str, config: DinoConfig, network: Network, dataset: data.Dataset, run: Evaluation) -> Values:
-    spec, values = network.spec, {}
+    spec, values = network.spec, Values()
 
     def sample(apply: Callable[[Tree, jax.Array], jax.Array], count: int) -> np.ndarray:
         """[images, 1 + some patches, values]"""

@@ -300,4 +300,4 @@ def fit_devices(recipe: Recipe) -> None:
 
 
 def _power_of_two(limit: float, least: int, most: int) -> int:
-    return min(max(2 ** int(math.log2(max(limit, 1))), least), most)  # type: ignore[no-any-return]
+    return min(max(2 ** int(math.log2(max(limit, 1))), least), most)
