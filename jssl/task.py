@@ -211,6 +211,8 @@ class TaskKind(Generic[C]):
     overruled: Callable[[C], Iterable[Overruled]] = lambda config: ()  # Keys that have no effect in this config.
     # Changes a config's plain values in place, before they are checked, to follow the keys that the user has set.
     follow: Callable[[dict[str, Any], Ranks], None] = lambda values, ranks: None
+    # Takes the config of a resumed run and the flat one that is stored, and puts back what `Inputs.choose` chose.
+    resumed: Callable[[C, Mapping[str, Any]], C] = lambda config, stored: config
     per_unit: str | None = None  # A section whose entries each depart from the rest of the config, for one unit.
     prerequisite: Callable[[C], Prerequisite | None] = lambda config: None
 

@@ -90,7 +90,7 @@ def with_stored_choices(kind: TaskKind, inputs: Inputs, given: RunConfig, origin
         changes["train.steps"] = stored["train.steps"]
     if given.train.first_step == "inherit":
         changes["train.first_step"] = stored.get("train.first_step", origin.metadata["step"] if origin else 0)
-    config: RunConfig = schema.replace(inputs.config, changes)
+    config: RunConfig = kind.resumed(schema.replace(inputs.config, changes), stored)
     return config
 
 

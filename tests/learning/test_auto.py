@@ -7,7 +7,9 @@ import pytest
 
 from jssl import cli, tasks, trees
 from jssl.config import schema
+from jssl.run import resume
 from jssl.task import Devices
+from jssl.tasks.dino.auto import rules
 from tests.recipes.support import write_teacher
 
 H100S = Devices(32, True, 989e12, 76 * 10**9)
@@ -83,11 +85,22 @@ def test_a_key_that_the_user_sets_wins_and_the_rest_follow(own):
     assert config.dino.head_n_prototypes == 256 or not config.has_heads
 
 
-def test_stored_facts_give_the_same_choices_on_other_devices(tmp_path):
+def test_a_runs_config_file_repeats_its_choices_on_other_devices(tmp_path):
     first, _ = choose({"train.hours": 2, "optim.lr": 0.01}, SMALL_GPU)
     (tmp_path / "config.json").write_text(json.dumps(schema.to_plain(first)))
     again, _ = choose({}, H100S, str(tmp_path / "config.json"))
     assert flat(again) == flat(first)
+
+
+def test_a_resume_takes_the_stored_choices_whatever_the_rules_have_become(tmp_path, monkeypatch):
+    settings = FASHION | {"student.init": write_teacher(tmp_path / "start")}
+    first, _ = choose(settings)
+    stored = trees.flatten(json.loads(json.dumps(schema.to_plain(first))))
+    monkeypatch.setattr(rules, "apply", lambda recipe, *_: recipe.set("Better.", {"train.batch_size": 8}))
+    kind, given = tasks.load_config("auto", {key: str(x) for key, x in (settings | {"optim.lr": 1e-6}).items()})
+    inputs, origin = kind.open(given, False), resume.Origin(tmp_path, {"config": trees.unflatten(stored)}, True, False)
+    again, _ = inputs.choose(resume.with_stored_choices(kind, inputs, given, origin), H100S)
+    assert set(resume.differences(stored, again)) == {"optim.lr", "auto.keep"}
 
 
 def test_weights_choose_the_route(tmp_path):

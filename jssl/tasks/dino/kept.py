@@ -23,9 +23,7 @@ from jssl.config import schema
 from jssl.data import geometry
 from jssl.data.feed import EvalFeed, Spec, make_spec
 from jssl.errors import require
-from jssl.evals import knn
-from jssl.evals.features import Encoded, Predictor, total
-from jssl.evals.sets import Labelled
+from jssl.evals.features import Predictor
 from jssl.predict import gather
 from jssl.task import Evaluation, Group
 from jssl.tasks.dino.config import FROZEN, DinoConfig
@@ -58,7 +56,11 @@ class KeptFeed(data.MultiCropFeed):
     """Adds `teacher_cls` and `teacher_patches` to another feed's crops. Until `path` is set they are zeros, which
     serves for planning and timing."""
 
-    def __init__(self, feed: data.MultiCropFeed, teacher: FrozenTeacher) -> None:
+    def __init__(self, feed: data.MultiCropFeed, teacher: FrozenTeacher, config: DinoConfig) -> None:
+        require(
+            not config.data.window_size,
+            "Windows move in every pass, so their features cannot be kept. Set distillation.keep_features=False.",
+        )
         vars(self).update(vars(feed))
         self.grid, self.width = max(feed.crops.global_crops_size) // feed.patch_size, teacher.width
         self.path: Path | None = None
@@ -120,7 +122,7 @@ def prepare(feed: KeptFeed, teacher: FrozenTeacher, source: Source, config: Dino
             if jax.process_index() == 0:
                 table = np.lib.format.open_memmap(stack.enter_context(files.atomic(path)), "w+", np.float16, shape)
                 stack.callback(table.flush)
-            for indices, tokens in _tokens(feed, teacher, feed.dataset, np.arange(shape[0]), config, run):
+            for indices, tokens in tokens_of(feed, teacher, feed.dataset, np.arange(shape[0]), config, run):
                 indices, tokens = gather(indices), gather(tokens.clip(-_LARGEST, _LARGEST).astype(np.float16))
                 if table is not None:
                     table[indices] = tokens
@@ -128,23 +130,7 @@ def prepare(feed: KeptFeed, teacher: FrozenTeacher, source: Source, config: Dino
     feed.path = path
 
 
-def score(feed: KeptFeed, teacher: FrozenTeacher, config: DinoConfig, sets: knn.LabelledSets, run: Evaluation) -> float:
-    """The teacher's k-NN score. If the bank is the training set, its features are at hand."""
-
-    def encoded(images: Labelled) -> Encoded:
-        if feed.path and images.dataset.fingerprint == feed.dataset.fingerprint:
-            indices = np.array_split(images.indices, jax.process_count())[jax.process_index()]
-            cls_ND = feed.table[indices, 0].astype(np.float32)
-            indices, cls_ND = indices[cls_ND.any(1)], cls_ND[cls_ND.any(1)]
-        else:
-            batches = _tokens(feed, teacher, images.dataset, images.indices, config, run)
-            indices, cls_ND = map(np.concatenate, zip(*((own, x[:, 0].copy()) for own, x in batches), strict=True))
-        return Encoded(images, knn.normalize(cls_ND), indices.astype(np.int32), total(len(indices)))
-
-    return float(knn.score(run, encoded(sets.train), encoded(sets.val))[0, 0])
-
-
-def _tokens(
+def tokens_of(
     feed: KeptFeed,
     teacher: FrozenTeacher,
     dataset: data.Dataset,

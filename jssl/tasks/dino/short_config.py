@@ -34,11 +34,12 @@ class ContrastiveConfig:
 
 @settings
 class AutoConfig:
-    """Chooses the recipe from the data, the devices and the hours. What is None is found at the first start, and
-    stored, so that a resumed run makes the same choices."""
+    """Chooses the recipe from the data, the devices and the hours. It does so at the first start only, and a resumed
+    run takes the stored values."""
 
     enabled: bool = False  # Whether to choose.
     keep: tuple[str, ...] = ()  # Keys that are not to be chosen. Those that you set are added.
+    chosen: tuple[str, ...] = ()  # The keys that have been chosen, which jssl fills in. If there are any, no rule runs.
     hours: float | None = None  # The budget to choose for. None: `train.hours`, or 1 if that is not set.
     images: int | None = None  # The number of images to choose for. None: the data's, or without data ImageNet's.
     image_size: int | None = None  # Their short side, in pixels. None: the median of a sample.

@@ -7,21 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-
-from jssl import api, trees, weights
+from jssl import trees, weights
 from jssl.compute import Compute
 from jssl.config import durations, schema
-from jssl.data import MultiCropFeed, PixelInfo
-from jssl.errors import UsageError, require
-from jssl.evals.features import Predictor
-from jssl.schedules import Schedule
+from jssl.data import PixelInfo
+from jssl.errors import require
 from jssl.task import Evaluation, Inputs, Task, TaskKind, TrainState, Weights
-from jssl.tasks.dino import auto, distillation, kept, method, recipe, warm_start
+from jssl.tasks.dino import auto, distillation, kept, method, recipe, teacher_score, terms, warm_start
 from jssl.tasks.dino.config import FROZEN, STUDENT, DinoConfig
 from jssl.tasks.dino.network import Network, model_spec
-from jssl.tasks.dino.own_terms import own_terms
-from jssl.tasks.dino.short_terms import short_terms
 from jssl.tasks.encoder import baselines, initial, results
 from jssl.tasks.encoder.images import Images
 
@@ -44,6 +38,11 @@ def open_inputs(config: DinoConfig, complete: bool) -> Inputs[DinoConfig]:
         term.code(name).load()
     images, students = Images.open(config, complete), config.students()
     starts = {name: initial.Start.open(own, images.pixels, complete) for name, own in students.items()}
+    if any(own.student.fp8_enabled for own in students.values()):
+        logger.warning(
+            "fp8 has not been timed. It is estimated to gain nothing without train.kernel.feed_forward=on, whose "
+            "kernels write fp8: compare with `jssl bench step`."
+        )
     anchors = {name: x for name, own in students.items() if complete and (x := _open_anchor(own, starts[name]))}
     teacher = None
     if config.distillation.enabled:
@@ -75,11 +74,12 @@ def _open_anchor(config: DinoConfig, start: initial.Start) -> weights.Weights | 
 
 def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int) -> Task:
     images, train, students = opened.images, config.train, {}
+    width = opened.teacher.spec.backbone.width if opened.teacher else None
     for name, own in config.students().items():
         own = schema.replace(own, {"student": opened.starts[name].settings(own.student)})
         own = durations.resolve(own, train.planned_steps or train.steps)
         network, schedules = Network(model_spec(own, opened.pixels), compute), recipe.make_schedules(own)
-        students[name] = method.Student(own, network, schedules, _terms(own, network, schedules, opened, n_devices))
+        students[name] = method.Student(own, network, schedules, terms.of(own, network, schedules, width, n_devices))
     specs = {name: student.network.spec for name, student in students.items()}
     source, settings = opened.teacher, config.distillation
     frozen = distillation.fit_teacher(source, list(specs.values()), compute, settings.crop_size) if source else None
@@ -87,11 +87,7 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
     gram_from = None if None in gram_starts else train.start + max(start or 0 for start in gram_starts)
     feed = images.feed(config, next(iter(specs.values())), config.ibot, gram_from)
     if frozen and settings.keep_features:
-        require(
-            not config.data.window_size,
-            "Windows move in every pass, so their features cannot be kept. Set distillation.keep_features=False.",
-        )
-        feed = kept.KeptFeed(feed, frozen)
+        feed = kept.KeptFeed(feed, frozen, config)
 
     def initial_weights(shapes: Mapping[str, Any]) -> dict[str, Any]:
         tensors: dict[str, Any] = {}
@@ -129,51 +125,14 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
         objective=method.objective(students, frozen, feed),
         feed=feed,
         phase=lambda step: method.Phase(feed.variant(step), gram_from is not None and step >= gram_from),
-        weights=Weights(initial=initial_weights, constants=(f"aux.{FROZEN}",), unused=_unused(students)),
+        weights=Weights(initial=initial_weights, constants=(f"aux.{FROZEN}",), unused=terms.unused(students)),
         evaluators=results.knn_evaluators(specs, images, config, compute),
         inspectors=results.health_inspectors(specs, images, config, compute),
         exporter=results.exporter(specs, by_name=bool(config.multidistillation.students)),
         hooks=dataclasses.replace(hooks, prepare=prepare, on_start=on_start),
     )
-    of_teacher = _teacher_baseline(frozen, feed, config) if frozen else None
+    of_teacher = teacher_score.baseline(frozen, feed, config) if frozen else None
     return baselines.added(task, specs, images, config, opened.baselines, of_teacher)
-
-
-def _terms(
-    config: DinoConfig, network: Network, schedules: dict[str, Schedule], opened: _Opened, n_devices: int
-) -> dict[str, api.LossTerm]:
-    backbone, teacher_width = (
-        api.Backbone(network.backbone),
-        opened.teacher.spec.backbone.width if opened.teacher else None,
-    )
-    terms = method.paper_terms(config, network, schedules, n_devices) | short_terms(config, backbone, teacher_width)
-    for name in terms.keys() & config.losses.keys():
-        raise UsageError(f"losses has a term named {name!r}, as has one of jssl's that is in use. Choose another name.")
-    require(terms or config.losses, "Every term of the loss has a weight of 0. Raise one, such as dino.loss_weight.")
-    return terms | own_terms(config, backbone)
-
-
-def _unused(students: Mapping[str, method.Student]) -> tuple[str, ...]:
-    patterns = []
-    for unit, (config, _, _, terms) in students.items():
-        patterns += [f"{unit}.{name}_head" for name in ("dino", "ibot") if name not in terms]
-        patterns += ["*.mask_token"] * (config.distillation.enabled or not config.ibot.mask_sample_probability)
-    return tuple(patterns)
-
-
-def _teacher_baseline(
-    frozen: distillation.FrozenTeacher, feed: MultiCropFeed, config: DinoConfig
-) -> baselines.Baseline:
-    """At the size at which it teaches."""
-    if isinstance(feed, kept.KeptFeed):
-        return functools.partial(kept.score, feed, frozen, config)
-
-    def cls(weights: trees.Tree, raw_BHWC: jax.Array) -> jax.Array:
-        return frozen.on_grid(weights, frozen.network.spec.pixels.normalize(raw_BHWC)[None], 1).cls[0]
-
-    predictor = Predictor(cls, lambda state: state.aux[FROZEN], frozen.network.backbone.compute.dtype)
-    spec = baselines.at_size(frozen.student, frozen.side(frozen.student.crop_size))
-    return functools.partial(baselines.score, predictor, spec, config)
 
 
 def _for_any_student(*keys: str) -> tuple[str, ...]:
@@ -183,7 +142,7 @@ def _for_any_student(*keys: str) -> tuple[str, ...]:
 DINO = TaskKind(
     Config=DinoConfig,
     open=open_inputs,
-    settled_keys=(*initial.SETTLED_KEYS, *auto.SETTLED_KEYS),
+    settled_keys=initial.SETTLED_KEYS,
     added_keys=initial.ADDED_KEYS,
     fixed_keys=(
         *_for_any_student("student", "dino.head_*", "ibot.head_*"),
@@ -193,6 +152,7 @@ DINO = TaskKind(
     free_keys=_for_any_student(*initial.FREE_KEYS),
     overruled=DinoConfig.overruled,
     follow=auto.follow,
+    resumed=auto.resumed,
     per_unit="multidistillation.students",
     prerequisite=distillation.head_training,
 )

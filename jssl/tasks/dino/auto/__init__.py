@@ -1,7 +1,7 @@
 """Chooses a recipe from the images, the devices and the hours. `rules` has the choices, and `budget` their costs."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from jssl.tasks.dino.config import DinoConfig
 from jssl.tasks.encoder.images import Images
 from jssl.weights import ModelSpec
 
-SETTLED_KEYS = tuple(f"auto.{key}" for key in ("hours", "images", "image_size", "devices", "tflops"))
+_FACTS = tuple(f"auto.{key}" for key in ("hours", "images", "image_size", "devices", "tflops"))
 _NEVER_CHOSEN = "auto", "cluster", "checkpointing", "data", "mode", "tracking", "*_path"
 _IMAGENET = 1_281_167, 375
 _SAMPLED = 32
@@ -44,7 +44,7 @@ def follow(values: dict[str, Any], ranks: Ranks) -> None:
 def choose(
     images: Images, start: ModelSpec | None, teacher: ModelSpec | None, config: DinoConfig, devices: Devices
 ) -> tuple[DinoConfig, list[Choice]]:
-    if not config.auto.enabled:
+    if config.auto.chosen or not config.auto.enabled:
         return config, []
     sample, given = list(_sample(images.dataset)), config.auto
     count = len(images.dataset) if images.dataset else _IMAGENET[0]
@@ -61,10 +61,21 @@ def choose(
         is_grey=bool(sample) and all((image == image[..., :1]).all() for image in sample),
         scored=sum(len(x.train.indices) + len(x.val.indices) for x in images.knn_sets.values()),
     )
-    settled = {key: getattr(facts, key.removeprefix("auto.")) for key in SETTLED_KEYS}
+    settled = {key: getattr(facts, key.removeprefix("auto.")) for key in _FACTS}
     recipe = rules.Recipe(schema.replace(config, settled), facts)
     rules.apply(recipe, start, teacher)
-    return recipe.config, recipe.choices
+    chosen = tuple(sorted({key for choice in recipe.choices for key in choice.values}))
+    return schema.replace(recipe.config, {"auto.chosen": chosen}), recipe.choices
+
+
+def resumed(config: DinoConfig, stored: Mapping[str, Any]) -> DinoConfig:
+    """The stored values, and not the rules, which another release or other devices may answer differently."""
+    if not (config.auto.enabled and stored.get("auto.chosen")):
+        return config
+    taken = *stored["auto.chosen"], "auto.chosen", *_FACTS
+    left = *config.auto.keep, "train.group_size"  # The trainer fits the stored group size to the devices.
+    values = {key: x for key, x in stored.items() if trees.matches(key, taken) and not trees.matches(key, left)}
+    return schema.build(DinoConfig, trees.merged(schema.to_plain(config), trees.unflatten(values)))
 
 
 def _sample(dataset: data.Dataset | None) -> Iterator[np.ndarray]:

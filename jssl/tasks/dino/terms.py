@@ -1,0 +1,32 @@
+"""Gathers a student's terms: the paper's, those for short runs, and the user's."""
+
+from collections.abc import Mapping
+
+from jssl import api
+from jssl.errors import require
+from jssl.schedules import Schedule
+from jssl.tasks.dino import method
+from jssl.tasks.dino.config import DinoConfig
+from jssl.tasks.dino.network import Network
+from jssl.tasks.dino.own_terms import own_terms
+from jssl.tasks.dino.short_terms import short_terms
+
+
+def of(
+    config: DinoConfig, network: Network, schedules: Mapping[str, Schedule], teacher_width: int | None, n_devices: int
+) -> dict[str, api.LossTerm]:
+    backbone = api.Backbone(network.backbone)
+    terms = method.paper_terms(config, network, schedules, n_devices) | short_terms(config, backbone, teacher_width)
+    for name in config.losses:
+        require(name not in terms, f"losses has a term named {name!r}, as has one of jssl's that is in use. Rename it.")
+    require(terms or config.losses, "Every term of the loss has a weight of 0. Raise one, such as dino.loss_weight.")
+    return terms | own_terms(config, backbone)
+
+
+def unused(students: Mapping[str, method.Student]) -> tuple[str, ...]:
+    """Patterns of the parameters that no term is meant to reach."""
+    patterns = []
+    for unit, (config, _, _, terms) in students.items():
+        patterns += [f"{unit}.{name}_head" for name in ("dino", "ibot") if name not in terms]
+        patterns += ["*.mask_token"] * (config.distillation.enabled or not config.ibot.mask_sample_probability)
+    return tuple(patterns)
