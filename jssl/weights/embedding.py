@@ -134,8 +134,9 @@ def write_npz(out: Path, batches: Iterable[Embeddings], expected_rows: int) -> i
                 paths.append(rows.pop("paths"))
                 if not spools:
                     first = rows
-                    _check_space(
-                        out, 2 * expected_rows * sum(x.itemsize * math.prod(x.shape[1:]) for x in rows.values())
+                    needed = 2 * expected_rows * sum(x.itemsize * math.prod(x.shape[1:]) for x in rows.values())
+                    check_space(
+                        out, needed, "a smaller --size, or leave out --patches. The file ends at half that size"
                     )
                     spools = {name: stack.enter_context(tempfile.TemporaryFile(dir=out.parent)) for name in rows}
                 for name, values in rows.items():
@@ -155,10 +156,10 @@ def write_npz(out: Path, batches: Iterable[Embeddings], expected_rows: int) -> i
     return len(names)
 
 
-def _check_space(out: Path, needed: int) -> None:
+def check_space(out: Path, needed: float, remedy: str) -> None:
     free = shutil.disk_usage(out.parent).free
     require(
         needed < free,
-        f"Writing {out} takes {needed / 2**30:.1f} GiB (twice its final size), and the disk has {free / 2**30:.1f} GiB "
-        "free. Choose another --out or a smaller --size, or leave out --patches.",
+        f"Writing {out} takes about {needed / 2**30:.1f} GiB, and the disk has {free / 2**30:.1f} GiB free. Choose "
+        f"another --out, or {remedy}.",
     )

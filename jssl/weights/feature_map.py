@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import math
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from jssl.data.windows.index import paths_of
 from jssl.data.windows.scale import Georeference
 from jssl.data.windows.sweep import STRIPE, Run, Sweep
 from jssl.errors import UsageError, require
+from jssl.weights.embedding import check_space
 from jssl.weights.encoder import Encoder
 from jssl.weights.map_file import TILE, map_file
 
@@ -76,7 +76,8 @@ def write_map(
     preview = np.zeros((*(math.ceil(n / step) for n in sweep.shape), 3), np.uint8)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        _check_space(out, 4 * math.prod(shape) * len(source) / math.prod(sweep.grid.shape))
+        needed = 4 * math.prod(shape) * len(source) / math.prod(sweep.grid.shape)
+        check_space(out, needed, "fewer bands with --pca, or a larger --pixel-size")
         sampled = sweep.samples(sorted(evenly_spaced(range(len(source)), _FITTED_WINDOWS)))
         with tqdm(total=len(sampled), unit="window", desc="Fitting the principal components") as bar:
             axes = _fit_axes(encode(_read(sweep, sampled, 0, bar.update, [])), encoder.width)
@@ -162,12 +163,3 @@ def _tiles(sums: np.ndarray, top: int, stripe: int) -> Iterator[tuple[int, int, 
     for left in range(0, sums.shape[1], TILE):
         if (weights := sums[:, left : left + TILE, -1:]).any():
             yield top, stripe + left, sums[:, left : left + TILE, :-1] / np.where(weights > 0, weights, np.nan)
-
-
-def _check_space(out: Path, needed: float) -> None:
-    free = shutil.disk_usage(out.parent).free
-    require(
-        needed < free,
-        f"{out} would take about {needed / 2**30:.1f} GiB, and the disk has {free / 2**30:.1f} GiB free. Choose "
-        "another --out, fewer bands with --pca, or a larger --pixel-size.",
-    )
