@@ -53,7 +53,7 @@ class UserCode:
             if self._is_in_main():
                 module = sys.modules["__main__"]  # Running it again would start its training again.
             else:
-                module = _import_file(self._file()) if place.endswith(".py") else importlib.import_module(place)
+                module = _import_file(self._file()) if place.endswith(".py") else _import_module(place)
         require(hasattr(module, name), f"{self}: {place} defines no {name}. Correct the name.")
         return getattr(module, name)
 
@@ -86,8 +86,21 @@ def describe(error: BaseException, file: object) -> str:
     return f"{file}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {cause}"
 
 
+def allow_imports_from(folder: Path) -> None:
+    """For good, since a function may import when it is called. Last, so that no file there hides a library."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import_module(name: str) -> types.ModuleType:
+    if name.partition(".")[0] not in sys.modules:
+        allow_imports_from(Path.cwd())  # As `python -m jssl.main` does, and the `jssl` command does not.
+    return importlib.import_module(name)
+
+
 def _import_file(path: Path) -> types.ModuleType:
     """Once for each version of the file, so that an edit between two runs in a notebook takes effect."""
+    allow_imports_from(path.parent)
     status = path.stat()
     return _run_module(path, (status.st_mtime_ns, status.st_size))
 

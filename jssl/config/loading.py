@@ -38,6 +38,8 @@ def read(name: str) -> ConfigDict:
     """Runs `get_config()` of a Python file, or of the shipped config of that name."""
     path = shipped().get(name, Path(name)).absolute()  # So that its `__file__` holds from any folder.
     require(path.is_file(), f"There is no config {name}. Give a file, or one of: {', '.join(shipped())}.")
+    if name not in shipped():
+        user_code.allow_imports_from(path.parent)
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
