@@ -89,7 +89,7 @@ class Monitor:
         self._skips: collections.deque[int] = collections.deque()
         self._last_step, self._starved_steps, self._starved_seconds = first_step, 0, 0.0
 
-    def see(self, row: Mapping[str, Any]) -> list[Alarm]:
+    def add(self, row: Mapping[str, Any]) -> list[Alarm]:
         """Takes the run's next row, with finite values only. Returns the alarms that it raised or cleared."""
         step, readings = row["step"], {}
         for metric in row:

@@ -60,7 +60,7 @@ class History:
         for name, value in values.items():
             self.curves[name].add(step, value)
         values["step"] = step
-        return self.monitor.see(values)
+        return self.monitor.add(values)
 
     def _count(self, key: str, default: int) -> int:
         value = self.settings.get(key)

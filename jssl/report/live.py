@@ -29,7 +29,7 @@ class Reporter:
             self._history = History(folder, folder.resolve().name)
             self._announce()
 
-    def see(self, row: Mapping[str, Any]) -> None:
+    def add(self, row: Mapping[str, Any]) -> None:
         if self._history is None:
             return
         with self._guarded():

@@ -44,7 +44,7 @@ class Record:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(_finite(row)) + "\n")
         self._writers.write(_finite(row))
-        self.report.see(row)
+        self.report.add(row)
 
     @contextlib.contextmanager
     def collecting(self, step: int) -> Iterator[None]:

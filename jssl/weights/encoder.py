@@ -13,6 +13,7 @@ import numpy as np
 from jssl import data, sharding, trees
 from jssl.compute import DTYPES, Compute
 from jssl.config import schema
+from jssl.data.workers import usable_cores
 from jssl.errors import require
 from jssl.kernels import choice
 from jssl.models.backbone import Backbone, make_backbone, n_layers
@@ -181,17 +182,14 @@ def _encode(
         return model.apply({"params": params}, images, layers, norm, method="intermediate")
 
     count, height, width, _ = images.shape
-    together = max(_CPU_PIXELS_PER_CORE * _cores() // (height * width), 1) if jax.default_backend() == "cpu" else count
+    is_cpu = jax.default_backend() == "cpu"
+    together = max(_CPU_PIXELS_PER_CORE * usable_cores() // (height * width), 1) if is_cpu else count
     chunks = -(-count // together)
     # A GPU would otherwise multiply float32 matrices with 10 bits of mantissa.
     with jax.default_matmul_precision("highest" if model.compute.dtype == jnp.float32 else "default"):
         padded = jnp.pad(images, ((0, -count % chunks), (0, 0), (0, 0), (0, 0)))
         features = jax.lax.map(run, padded.reshape(chunks, -1, *images.shape[1:]))
     return jax.tree.map(lambda x: jnp.concatenate(x)[:count].astype(jnp.float32), features)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @checkpoint.falling_back

@@ -60,7 +60,7 @@ def test_the_components_are_the_leading_singular_vectors():
 def watch(metric, values, every=100, steps=125_000, first_step=0, **others):
     monitor = health.Monitor(first_step, steps, batch_size=100)
     for i, value in enumerate(values, 1):
-        monitor.see({"step": first_step + i * every, metric: value, **others})
+        monitor.add({"step": first_step + i * every, metric: value, **others})
     return [(alarm.problem, alarm.since, alarm.until) for alarm in monitor.alarms.values()]
 
 
