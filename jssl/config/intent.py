@@ -4,10 +4,11 @@ Each key has a *rank*: 0 if it is a default or comes from a shipped config, high
 builds on another, and highest on the command line.
 """
 
+import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
@@ -18,14 +19,17 @@ from jssl.errors import require
 
 logger = logging.getLogger(__name__)
 
-COMMAND_LINE = math.inf
+# What a shipped file assigns when it is named by its path. The user may have edited it in place, so a setting that
+# would be refused in a file of theirs is refused. In all else it gives way as it does under its name.
+SHIPPED_FILE = 0.5
+USER, COMMAND_LINE = 1, math.inf
 Ranks = dict[str, float]  # By dotted key.
 
 
 class RankedConfig(ConfigDict):
     """A ConfigDict that notes the rank at which each key is assigned."""
 
-    rank = 1  # Of assignments from now on.
+    rank: float = USER  # Of assignments from now on.
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
@@ -48,6 +52,15 @@ def inherited(values: Mapping[str, Any]) -> ConfigDict:
 def next_rank() -> None:
     """Whatever is assigned from now on builds on what has been assigned so far."""
     RankedConfig.rank += 1
+
+
+@contextlib.contextmanager
+def in_shipped_file() -> Iterator[None]:
+    before, RankedConfig.rank = RankedConfig.rank, SHIPPED_FILE
+    try:
+        yield
+    finally:
+        RankedConfig.rank = before
 
 
 def ranks_of(config: ConfigDict, rank: float | None = None) -> Ranks:
@@ -78,7 +91,7 @@ def follow(values: dict[str, Any], ranks: Ranks) -> None:
         return str(flat.get(key)).startswith("sample:")
 
     for key in "model.image_size", "model.num_classes", "data.channels":
-        if flat.get(key) and ranks.get("data.path") and not ranks.get(key):
+        if flat.get(key) and ranks.get("data.path", 0) >= USER > ranks.get(key, 0):
             section, name = key.split(".")
             values[section][name] = Inherited(flat[key])
     for length in "passes", "hours":
@@ -106,10 +119,11 @@ def check_overruled(config: Any, ranks: Ranks, rules: Iterable[Overruled]) -> No
     flat, defaults = trees.flatten(schema.to_plain(config)), trees.flatten(_defaults(config))
     for rule in rules:
         switch = ranks.get(rule.by, 0)
+        least = max(switch, SHIPPED_FILE if rule.is_refused else USER)
         idle = [
             key
             for key, value in flat.items()
-            if key != rule.by and trees.matches(key, rule.keys) and (rank := ranks.get(key, 0)) >= max(switch, 1)
+            if key != rule.by and trees.matches(key, rule.keys) and (rank := ranks.get(key, 0)) >= least
             if value is not None and (rank > switch or value != defaults.get(key))
         ]
         message = f"{', '.join(idle)} would have no effect, because {rule.advice}"

@@ -41,8 +41,11 @@ def read(name: str) -> ConfigDict:
     if name not in shipped():
         user_code.allow_imports_from(path.parent)
     try:
-        get_config = runpy.run_path(str(path)).get("get_config")
-        config = get_config() if get_config else None
+        # By its contents, since a checkout's file may be named while a wheel is installed.
+        is_shipped = path.stem in shipped() and shipped()[path.stem].read_bytes() == path.read_bytes()
+        with intent.in_shipped_file() if is_shipped else contextlib.nullcontext():
+            get_config = runpy.run_path(str(path)).get("get_config")
+            config = get_config() if get_config else None
     except UsageError:
         raise
     except Exception as error:
