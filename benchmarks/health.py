@@ -14,9 +14,9 @@ import jax.numpy as jnp
 
 from jssl import tasks
 from jssl.losses import prototypes
+from jssl.losses.koleo import feature_spread
 from jssl.report import history, page
 from jssl.task import Evaluation
-from jssl.tasks.dino.network import spread
 from jssl.trainer import cluster
 from jssl.trainer.program import Program
 
@@ -31,7 +31,7 @@ def measure(name: str, function: Callable[[], object], times: int) -> None:
 @jax.jit
 def in_step(z: jax.Array, kernel: jax.Array, bias: jax.Array, cls: jax.Array) -> tuple[jax.Array, ...]:
     teacher = prototypes.Teacher(kernel, jnp.float32(0.04), bias)
-    return prototypes.entropy(z, teacher), prototypes.use(teacher), spread(cls)
+    return prototypes.entropy(z, teacher), prototypes.use(teacher), feature_spread(cls)
 
 
 def main(finished_run: Path, scratch: Path) -> None:

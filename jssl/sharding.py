@@ -114,9 +114,6 @@ def gather(tree: Tree) -> Tree:
     )
 
 
-whole = gather
-
-
 def sum_before(activations: Tree, weights: Tree) -> tuple[Tree, Tree]:
     """Returns both unchanged. The backward pass does not go on past these activations until the gradients of these
     Shards are summed. Left to itself, the compiler puts off every sum between nodes until the pass has ended."""

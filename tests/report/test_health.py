@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from jssl.evals import inspection
-from jssl.losses import prototypes
+from jssl.losses import koleo, prototypes
 from jssl.report import health
-from jssl.tasks.dino import network
 
 rng = np.random.default_rng(0)
 
@@ -41,7 +40,7 @@ def test_spread_is_one_minus_the_mean_cosine_of_first_views():
     cls = rng.normal(size=(2, 10, 6)) + 1
     x = cls[:, :5] / np.linalg.norm(cls[:, :5], axis=-1, keepdims=True)
     expected = 1 - (x @ x.swapaxes(1, 2))[:, ~np.eye(5, dtype=bool)].mean(1)
-    np.testing.assert_allclose(jax.jit(network.spread)(cls), expected, atol=1e-6)
+    np.testing.assert_allclose(jax.jit(koleo.feature_spread)(cls), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("rank", [1, 5, 12])

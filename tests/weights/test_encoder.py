@@ -42,7 +42,7 @@ def test_any_size_in_chunks_and_grey(source, monkeypatch):
     whole = encoder(raw)
     assert [x.shape for x in whole] == [(5, 16), (5, 1, 16), (5, 2 * 5, 16)]
     monkeypatch.setattr(encoder_module, "_CPU_PIXELS_PER_CORE", 2 * 9 * 22)
-    monkeypatch.setattr(encoder_module, "_cores", lambda: 1)
+    monkeypatch.setattr(encoder_module, "usable_cores", lambda: 1)
     np.testing.assert_allclose(encoder(np.float32(raw)).patches, whole.patches, atol=1e-5)
     grey = raw[..., :1]
     np.testing.assert_allclose(encoder(grey).cls, encoder(grey.repeat(3, -1)).cls, atol=1e-5)
