@@ -77,6 +77,8 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 def convert(hint: Any, value: Any, path: str) -> Any:
     if hasattr(value, "to_dict"):
         value = value.to_dict()
+    elif hasattr(value, "tolist"):  # A sweep's values often come from NumPy.
+        value = value.tolist()
     for option in alternatives(hint):
         with contextlib.suppress(_Mismatch):
             return _convert_to(option, value, path)

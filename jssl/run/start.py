@@ -34,6 +34,10 @@ def train(
     config: ConfigDict | str | os.PathLike[str], workdir: str | os.PathLike[str] | None, overrides: Mapping[str, str]
 ) -> Path:
     """Trains or evaluates, and returns the folder that holds the results. Every process of the job calls it."""
+    require(
+        isinstance(config, ConfigDict | str | os.PathLike),
+        f"The config is a {type(config).__name__}. Give a name, a file, or a ConfigDict as jssl.base_config returns.",
+    )
     root = work_folder(config, workdir)
     # A job that was told to start afresh has done so already, and must not do it again after each pre-emption.
     requeued = {"checkpointing.resume": "true"} if is_requeued(root) else {}
