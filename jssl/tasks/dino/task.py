@@ -40,8 +40,8 @@ def open_inputs(config: DinoConfig, complete: bool) -> Inputs[DinoConfig]:
     starts = {name: initial.Start.open(own, images.pixels, complete) for name, own in students.items()}
     if any(own.student.fp8_enabled for own in students.values()):
         logger.warning(
-            "fp8 has not been timed. It is estimated to gain nothing without train.kernel.feed_forward=on, whose "
-            "kernels write fp8: compare with `jssl bench step`."
+            "fp8 has not been timed, and is estimated to gain little or nothing over bf16, even with "
+            "train.kernels=on. Compare the two with `jssl bench step`."
         )
     anchors = {name: x for name, own in students.items() if complete and (x := _open_anchor(own, starts[name]))}
     teacher = None

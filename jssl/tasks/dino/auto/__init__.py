@@ -8,7 +8,7 @@ import numpy as np
 
 from jssl import data, trees
 from jssl.config import schema
-from jssl.config.intent import Ranks
+from jssl.config.intent import USER, Ranks
 from jssl.task import Choice, Devices
 from jssl.tasks.dino.auto import budget, rules
 from jssl.tasks.dino.config import DinoConfig
@@ -26,7 +26,7 @@ def follow(values: dict[str, Any], ranks: Ranks) -> None:
     flat = trees.flatten(values)
     if flat.get("auto.enabled") is not True:
         return
-    own = [key for key in flat if ranks.get(key) and not trees.matches(key, _NEVER_CHOSEN)]
+    own = [key for key in flat if ranks.get(key, 0) >= USER and not trees.matches(key, _NEVER_CHOSEN)]
     keep = sorted({*schema.convert(tuple[str, ...], flat.get("auto.keep", ()), "auto.keep"), *own})
     route: dict[str, Any] = {"student.arch": None} if flat.get("student.init") else {}
     if flat.get("distillation.checkpoint_path"):

@@ -1,9 +1,9 @@
 """A rough count of what a budget buys. It only ranks recipes: the length of the run comes from timing it."""
 
 import math
-import os
 from typing import NamedTuple
 
+from jssl.data.workers import usable_cores
 from jssl.models.config import BackboneConfig
 from jssl.task import Devices
 from jssl.tasks.dino.config import DinoConfig
@@ -44,7 +44,7 @@ class Facts(NamedTuple):
 def sustained_tflops(devices: Devices) -> float:
     if devices.is_gpu:
         return round(_SHARE_OF_PEAK * devices.peak_flops / 1e12, 1) if devices.peak_flops else _UNKNOWN_GPU_TFLOPS
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     return round(_CORE_TFLOPS * sum(cluster.exchange(min(cores, _MOST_CORES))) / devices.n, 4)
 
 
