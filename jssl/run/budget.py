@@ -10,7 +10,7 @@ import functools
 import json
 import logging
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -144,8 +144,26 @@ def _time_evaluation(program: Program, run: Evaluation, window: float) -> tuple[
 
     is_first = jax.process_index() == 0
     with workdir.noting_outputs(run.folder, int(run.state.step)) if is_first else contextlib.nullcontext():
-        scores, first = timed()
-        return scores, first, timed()[1] if first < window else first
+        with _compiling() as spent:
+            scores, first = timed()
+        # A long evaluation is not repeated. It is taken to last as long as the first, less the compiler's part.
+        return scores, first, timed()[1] if first < window else max(first - sum(spent), first / 10)
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[list[float]]:
+    """Collects the seconds that XLA's compiler takes."""
+    spent: list[float] = []
+
+    def listen(event: str, duration_secs: float, **_: str | int) -> None:
+        if event.endswith("backend_compile_duration"):
+            spent.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield spent
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def _time_steps(program: Program, run: Evaluation, window: float) -> tuple[float, float]:
