@@ -1,12 +1,14 @@
 import logging
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 import jax
 import pytest
 
+from jssl import stopping
 from jssl.trainer import cluster
 
 # Tests and the processes that they start share one cache, so that each program compiles once.
@@ -19,11 +21,17 @@ cluster.enable_compile_cache()
 
 
 @pytest.fixture(autouse=True)
-def _plain_logging():
-    """Undoes the command line's set-up of logging, which would hide later tests' messages from caplog."""
+def _plain_process():
+    """Undoes what the command line sets up for good: its logging would hide later tests' messages from caplog."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    logger = logging.getLogger("jssl")
+    logger.setLevel(logging.NOTSET)
     yield
-    logging.getLogger("jssl").handlers.clear()
-    logging.getLogger("jssl").propagate = True
+    logger.handlers.clear()
+    logger.propagate = True
+    stopping._listeners.clear()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 def pytest_addoption(parser):

@@ -60,7 +60,7 @@ def test_a_sample_depends_on_its_position_and_the_seed_alone(photos):
 
 @pytest.mark.parametrize("size", [7, 4096])
 def test_each_pass_is_a_new_permutation(size, tmp_path):
-    order = SampleOrder(array_set(tmp_path, np.zeros((size, 1, 1), np.uint8)), seed=0)
+    order = SampleOrder(array_set(tmp_path, np.zeros((size, 2, 2), np.uint8)), seed=0)
     first, second = ([order.index(start + i) for i in range(size)] for start in (0, size))
     assert sorted(first) == sorted(second) == list(range(size)) and first != second
 

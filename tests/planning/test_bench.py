@@ -103,7 +103,7 @@ def test_the_whole_table_survives_a_failure(capsys, monkeypatch):
     [
         f"step --config={TOY} --steps=0",
         f"step --config={TOY} --profile={TOY}/below-a-file",
-        "embed --arch=vit_tiny",
+        "embed --arch=vit_nano",
         "all --warm-up=-1",
     ],
 )

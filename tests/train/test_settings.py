@@ -34,7 +34,7 @@ from tests.support import TINY, arguments
         ({"train.micro_batch_size": 3}, r"train.micro_batch_size is 3.*\[1, 2\]"),
         ({"sharding.fsdp": 3}, r"sharding.fsdp is 3.*\[1, 2, 4\]"),
         ({"optim.rules.backbon.lr": 0}, "optim.rules.backbon matches no parameter"),
-        ({"train.attention": "cudnn"}, "cuDNN attention cannot run"),
+        ({"train.attention": "cudnn"}, "cudnn kernel cannot run"),
         ({"dino.koleo_loss_distributed": True, "train.batch_size": 16, "train.micro_batch_size": 2}, "KoLeo's sets"),
         ({"checkpointing.max_to_keep": 0}, "None to keep all"),
         ({"checkpointing.resume_from": "{tmp}/empty"}, "holds no checkpoint"),
