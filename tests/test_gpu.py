@@ -9,6 +9,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from jssl.compute import Compute
+from jssl.kernels import check, choice
 from jssl.kernels.attention import attention, padding
 from jssl.models.config import BackboneConfig
 from jssl.models.views import View
@@ -72,9 +73,41 @@ def test_low_precision_follows_float32(use_fp8, tolerance):
         assert error(found, exact) < tolerance
 
 
+VITL = {
+    "short_attention": [{"tokens": 37, "width": 1024, "heads": 16}, {"tokens": 54, "width": 1024, "heads": 8}],
+    "attention": [{"tokens": 197, "width": 1024, "heads": 16}, {"tokens": 261, "width": 1024, "heads": 8}],
+    "feed_forward": [
+        {"batch": 9, "tokens": 197, "width": 1024, "hidden": 4096, "gated": gated, "fp8": fp8}
+        for gated, fp8 in [(False, False), (True, False), (True, True)]
+    ],
+    "norm": [{"tokens": 197, "width": 1024}, {"tokens": 41, "width": 384, "centre": False}],
+}
+
+
+@pytest.mark.parametrize("name", VITL)
+def test_our_kernels_pass_their_check(name):
+    kernel, family = choice.OWN[name], choice.family_of(choice.capability_of(jax.devices()[0]))
+    if family not in kernel.families:
+        pytest.skip("needs a Hopper GPU")
+    compute = Compute(dtype=jnp.bfloat16, family=family, kernels=((name, 0),))
+    assert [check.obstacle(kernel, compute, kernel.sizes | sizes) for sizes in VITL[name]] == [None] * len(VITL[name])
+
+
+@pytest.fixture(scope="module")
+def in_float32(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("float32")
+    train(folder, {"compute_precision.param_dtype": "fp32"}, config="quickstart")
+    return folder
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_the_quickstart_learns(tmp_path, dtype):
-    losses = column(train(tmp_path, {"compute_precision.param_dtype": dtype}, config="quickstart"))
+def test_the_quickstart_follows_a_float32_run_of_the_same_seed(tmp_path, in_float32, dtype):
+    found, expected = train(tmp_path, {"compute_precision.param_dtype": dtype}, config="quickstart"), rows(in_float32)
     assert "cudnn attention" in (tmp_path / "train.log").read_text()
-    assert 8.2 < losses[-5:].mean() < 8.75  # Rounding alone moves it: float32 runs end anywhere from 8.35 to 8.59.
-    assert rows(tmp_path, "knn_top1")[-1]["knn_top1"] >= 64
+    # The same draws give the same losses until rounding has moved the weights apart.
+    early = column(found, "step") <= 100
+    np.testing.assert_allclose(column(found)[early], column(expected)[early], rtol=0.01)
+    # By the end it has: two float32 runs of one seed, on one core and on two, ended 0.2 apart.
+    assert column(found)[-5:].mean() == pytest.approx(column(expected)[-5:].mean(), abs=0.2)
+    ours, theirs = (rows(folder, "knn_top1")[-1]["knn_top1"] for folder in (tmp_path, in_float32))
+    assert ours >= max(theirs - 3, 64)

@@ -101,6 +101,17 @@ def test_vitl_does_little_more_than_the_products_that_it_needs(vitl):
     assert vitl["matmul_tflop"] == pytest.approx(vitl["phases"][0]["matmul_tflop"], rel=0.002)  # As training counts.
 
 
+def test_vitl_needs_at_most_74_5_tflop_without_our_kernels(vitl):
+    assert vitl["settings"]["kernels"] == {} and vitl["matmul_tflop"] <= 74.5
+
+
+def test_vitls_sums_between_nodes_run_beside_the_backward_pass(vitl):
+    sums = [row for row in vitl["collectives"] if (row["operation"], row["devices"]) == ("all-reduce", 4)]
+    beside = sum(row["bytes"] * row["calls_beside_backward_pass"] / row["calls"] for row in sums)
+    # The first blocks' gradients are the last to be found, and nothing is left to run beside their sums.
+    assert all(row["between_nodes"] for row in sums) and beside > 0.7 * sum(row["bytes"] for row in sums)
+
+
 def test_vitls_collectives_carry_only_weights_gradients_sinkhorn_and_scalars(vitl):
     task, _ = inputs.open_task(*tasks.load_config("vitl", {}))
     params = trees.flatten(search.make_program(task, task.config, gpus.parse_target("h100:4x8")).shapes.params)

@@ -1,0 +1,129 @@
+"""The kernels compiled for an H100 that is not there, at ViT-L's sizes."""
+
+import functools
+import importlib.util
+import re
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.compilation_cache import compilation_cache
+from jax.experimental.pallas import triton
+
+from jssl.compute import Compute
+from jssl.kernels.choice import OWN
+from jssl.kernels.dense import Dense
+from jssl.models.block import BlockInputs, Layers, run_block
+from jssl.models.config import BackboneConfig
+from jssl.planning import cost, hlo
+from jssl.trainer import flops
+from jssl.trainer.compiler import GPU_OPTIONS
+from tests.planning.test_compiled import first_device, plan
+
+pytestmark = pytest.mark.cuda
+
+COMPUTE = Compute(dtype=jnp.bfloat16, family="hopper").with_kernels(dict.fromkeys(OWN, 0))
+D = 1024
+
+
+h100 = functools.cache(lambda: first_device("h100"))
+
+
+def shaped(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=h100())
+
+
+def compiled_kernels(traced, dump=None):
+    compiled = traced.lower().compile(GPU_OPTIONS | ({"xla_dump_to": str(dump)} if dump else {}))
+    return cost.kernels(hlo.parse(compiled.as_text()), flops.pallas_costs(traced.jaxpr))
+
+
+def spilled_bytes(dump):
+    """For each of our kernels."""
+    (folder,) = importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations
+    found = {}
+    for path in dump.glob("*.ptx"):
+        if name := re.search(r"\.entry jssl_(\w+?)(__\d+)?\(", path.read_text()):
+            command = [Path(folder, "bin", "ptxas"), "-arch=sm_90a", "-v", path, "-o", dump / "out.cubin"]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+            assert "serialized" not in report  # Tensor-core products that wait for each other, for lack of registers.
+            found[name[1]] = found.get(name[1], 0) + sum(map(int, re.findall(r"(\d+) bytes spill", report)))
+    return found
+
+
+@pytest.fixture
+def dump(tmp_path):
+    """A program from the cache would leave no PTX, and the other tests compile without most optimisations."""
+    before = {key: jax.config.values[key] for key in ("jax_enable_compilation_cache", "jax_disable_most_optimizations")}
+    for key in before:
+        jax.config.update(key, False)
+    compilation_cache.reset_cache()
+    yield tmp_path
+    for key, value in before.items():
+        jax.config.update(key, value)
+    compilation_cache.reset_cache()
+
+
+@pytest.mark.parametrize(("images", "kept", "tokens"), [(128, 89, 197), (512, 358, 37)])
+def test_one_block_costs_what_a_hand_count_says_and_nothing_spills(dump, images, kept, tokens):
+    def both_ways(x, dy, weights, kept_G2K, rope):
+        inputs = BlockInputs(tokens, kept_G2K, rope)
+        y, backward = jax.vjp(lambda x, weights: run_block(BackboneConfig(), COMPUTE, weights, x, inputs), x, weights)
+        return y, backward(dy)
+
+    qkv, proj, up, down = (
+        Dense(shaped(i * D, o * D), shaped(o * D, dtype=jnp.float32)) for i, o in [(1, 3), (1, 1), (1, 4), (4, 1)]
+    )
+    x, table = shaped(1, images, tokens, D), shaped(1, tokens, 32, dtype=jnp.float32)
+    arguments = x, x, Layers(qkv, proj, [up], down), shaped(1, 2, kept, dtype=jnp.int32), (table, table)
+    traced = jax.jit(both_ways, donate_argnums=(0, 1)).trace(*arguments)
+    kernels = compiled_kernels(traced, dump)
+
+    # In reads and writes of the kept tokens at the width D. Each branch's norm is 2, and its addition in place 3.
+    forward = 2 * (2 + 3) + (1 + 3) + (3 + 1) + (1 + 1) + (1 + 4 + 4) + (4 + 1)  # Then qkv, attention, proj, up, down.
+    # Each branch gathers its gradient, 2, and its norm adds in place, 4. A layer has two products.
+    backward = 2 * (2 + 4) + 2 * (3 + 1) + (3 + 1 + 3) + 2 * (1 + 1) + 2 * (4 + 1) + (4 + 1) + (1 + 4 + 4)
+    backward += 2 * (tokens > 64)  # Long attention first multiplies its output by that output's gradient.
+    moved = 2 * ((forward + backward) * kept * tokens * D + 3 * 12 * D * D)
+    assert sum(kernel.calls * kernel.bytes for kernel in kernels) == pytest.approx(moved, rel=0.01)
+    products = 3 * kept * tokens * (2 * 12 * D * D + 4 * tokens * D)
+    assert sum(kernel.calls * kernel.flops for kernel in kernels) == products == flops.matmul_flops(traced.jaxpr)
+    names = [name + way for name in ("attention", "activation", "norm") for way in ("", "_backward")]
+    assert spilled_bytes(dump) == dict.fromkeys(names, 0)
+
+
+def test_fp8s_kernels_leave_no_pass_over_the_hidden_layer_but_its_biases_sum(dump):
+    sizes = {"batch": 7, "tokens": 197, "width": D, "hidden": 4 * D, "gated": True, "fp8": True}
+    example = OWN["feed_forward"].example(np.random.default_rng(0), jnp.bfloat16, **sizes)
+
+    def total(inputs):
+        return jnp.square(example.function(COMPUTE, **inputs).astype(jnp.float32)).sum()
+
+    inputs = {name: shaped(*x.shape, dtype=x.dtype) for name, x in example.inputs.items()}
+    kernels = compiled_kernels(jax.jit(jax.grad(total)).trace(inputs), dump)
+    assert sum(kernel.bits == 8 and kernel.flops > 0 for kernel in kernels) == 6
+    others = [kernel.result for kernel in kernels if not kernel.flops and not kernel.is_pallas]
+    assert not [result for result in others if re.search(r"\[(1379|1392),4096\]", result)]
+    assert spilled_bytes(dump) == {"fp8": 0, "fp8_activation": 0, "fp8_activation_backward": 0}
+
+
+def test_a_pallas_call_that_declares_no_cost_is_counted_from_its_body():
+    def body(x, w, y):
+        y[...] = jnp.dot(x[...], w[...], preferred_element_type=jnp.float32)
+
+    rows = pl.BlockSpec((64, 64), lambda i: (i, 0))
+    specs = {"in_specs": [rows, pl.BlockSpec()], "out_specs": rows, "compiler_params": triton.CompilerParams()}
+    call = pl.pallas_call(body, jax.ShapeDtypeStruct((256, 64), jnp.float32), grid=4, **specs)
+    (kernel,) = compiled_kernels(jax.jit(call).trace(shaped(256, 64), shaped(64, 64)))
+    assert (kernel.kind, kernel.flops, kernel.bytes) == ("matrix products", 2 * 256 * 64 * 64, 6 * 256 * 64 + 2 * 64**2)
+
+
+def test_vitl_with_the_kernels_meets_its_budgets():
+    found = plan("--config=configs/vitl.py", "--config.train.batch_size=64", "--config.train.kernels=on")
+    assert found["attention"] == "pallas" and found["memory_gib"] <= 26.77
+    assert found["memory_traffic_gb"] <= 225 and found["roofline_seconds"] <= 0.13
+    assert found["matmul_tflop"] == pytest.approx(found["phases"][0]["matmul_tflop"], rel=0.002)
