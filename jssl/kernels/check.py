@@ -28,9 +28,9 @@ def obstacle(kernel: Kernel, compute: Compute, sizes: Sizes) -> str | None:
     """Why the kernel, as `compute` has it, must not be used at these sizes. None if it passes."""
     try:
         found, plain = errors(kernel, compute, sizes)
-    except Exception as error:  # Compilers and libraries raise all kinds.
-        first_line = str(error).strip().partition("\n")[0]
-        return f"it raised {type(error).__name__}: {first_line}"
+    except Exception as failure:  # Compilers and libraries raise all kinds.
+        first_line = str(failure).strip().partition("\n")[0]
+        return f"it raised {type(failure).__name__}: {first_line}"
     for name in found:
         for where, error, allowed in zip(("", " in its worst row"), found[name], plain[name], strict=True):
             if not math.isfinite(error):

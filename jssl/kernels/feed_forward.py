@@ -8,7 +8,7 @@ T tokens, D width, F hidden size.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +92,7 @@ def _up(launch: Launch, x_TD: jax.Array, ups: Arrays, biases: Arrays, for_backwa
     return _product(_activate, "activation", launch, len(ups), inputs, outputs, 2 * len(ups) * len(x_TD) * ups[0].size)
 
 
-def _numbered(name: str, arrays: Sequence[jax.Array | jax.ShapeDtypeStruct]) -> dict:
+def _numbered(name: str, arrays: Iterable[object]) -> dict:
     return {f"{name}{index}": array for index, array in enumerate(arrays)}
 
 
@@ -112,8 +112,8 @@ def _product(
         rows = Span(0, height, tokens) if tokens < height else Span(jnp.minimum(row * height, tokens - height), height)
         body(launch, refs, count, row, rows, Span(column * width, width))
 
-    buffers = ({key: Buffer(array) for key, array in side.items()} for side in (inputs, outputs))
-    return list(run(on_tile, name, launch, (down * across,), *buffers, flops=flops).values())
+    read, written = ({key: Buffer(array) for key, array in side.items()} for side in (inputs, outputs))
+    return list(run(on_tile, name, launch, (down * across,), read, written, flops).values())
 
 
 def _multiply(x: Ref, weights: Sequence[Ref], rows: Span, columns: Span, transposed: bool = False) -> list[jax.Array]:

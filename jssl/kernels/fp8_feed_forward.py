@@ -39,7 +39,7 @@ class Scaled(NamedTuple):
         return Scaled(product, self.rows_U1, jnp.broadcast_to(scale, (1, matrix.shape[1])))
 
     def computed(self, tokens: int) -> jax.Array:
-        assert self.rows_U1 is not None
+        assert self.rows_U1 is not None and self.columns_1F is not None
         return (self.values_UF * self.rows_U1 * self.columns_1F)[:tokens]
 
 

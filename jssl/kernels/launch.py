@@ -52,7 +52,7 @@ class Buffer(NamedTuple):
 
     array: jax.Array | jax.ShapeDtypeStruct
     block: tuple[int | None, ...] | None = None  # None: each program sees the whole array.
-    index: Callable[..., tuple[Start, ...]] | None = None
+    index_map: Callable[..., tuple[Start, ...]] | None = None
     touched: float = 1.0  # The share of the array that the kernel reads or writes.
 
 
@@ -79,8 +79,8 @@ def run(
         by_name,
         out_shape=[jax.ShapeDtypeStruct(x.array.shape, x.array.dtype) for x in written.values()],
         grid=tuple(grid),
-        in_specs=[pl.BlockSpec(x.block, x.index) for x in read.values()],
-        out_specs=[pl.BlockSpec(x.block, x.index) for x in written.values()],
+        in_specs=[pl.BlockSpec(x.block, x.index_map) for x in read.values()],
+        out_specs=[pl.BlockSpec(x.block, x.index_map) for x in written.values()],
         input_output_aliases={list(read).index(in_place[0]): list(written).index(in_place[1])} if in_place else {},
         compiler_params=triton.CompilerParams(num_warps=launch.tiling.warps, num_stages=launch.tiling.stages),
         cost_estimate=pl.CostEstimate(flops=flops, transcendentals=0, bytes_accessed=round(moved)),

@@ -27,6 +27,9 @@ class Teacher(NamedTuple):
         return _logits(z_E, self.prototypes_EK, self.temperature) + self.bias_K
 
 
+_Targets = tuple[jax.Array, Teacher, jax.Array]  # The teacher's vectors, the teacher, and the rows' weights.
+
+
 def _logits(z_E: jax.Array, prototypes_EK: jax.Array, temperature: jax.Array | float) -> jax.Array:
     rows = z_E.reshape(-1, z_E.shape[-1]) @ prototypes_EK.astype(z_E.dtype)
     return (rows.astype(jnp.float32) * (1 / temperature)).reshape(*z_E.shape[:-1], -1)
@@ -119,7 +122,6 @@ def _pairs(student_RSE: jax.Array, prototypes_EK: jax.Array, teacher_RTE: jax.Ar
     return jax.nn.logsumexp(logits_RSK, axis=-1, keepdims=True) - jnp.stack(agreement, -1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def total_cross_entropy(
     student_RE: jax.Array,
     prototypes_EK: jax.Array,
@@ -130,38 +132,37 @@ def total_cross_entropy(
 ) -> jax.Array:
     """The weighted sum of the rows' losses. With the weights known, each chunk's gradient is formed while its logits
     are at hand, and the backward pass only scales it. Only the first two arguments get gradients."""
-    losses = cross_entropy(student_RE[:, None], prototypes_EK, teacher_RE[:, None], teacher, chunk_logits)
-    return (losses.ravel() * weights_R).sum()
+    return _total(chunk_logits, student_RE, prototypes_EK, (teacher_RE, teacher, weights_R))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _total(chunk_logits: int, student_RE: jax.Array, prototypes_EK: jax.Array, targets: _Targets) -> jax.Array:
+    return _total_with_gradients(chunk_logits, student_RE, prototypes_EK, targets)[0]
 
 
 def _total_with_gradients(
-    student_RE: jax.Array,
-    prototypes_EK: jax.Array,
-    teacher_RE: jax.Array,
-    teacher: Teacher,
-    weights_R: jax.Array,
-    chunk_logits: int,
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array, jax.Array]]:
+    chunk_logits: int, student_RE: jax.Array, prototypes_EK: jax.Array, targets: _Targets
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     # The vectors are float32 in a float16 run, whose gradient would underflow before the loss scale is applied.
-    matrix_EK = prototypes_EK.astype(student_RE.dtype)
+    matrix_EK, (teacher_RE, teacher, weights_R) = prototypes_EK.astype(student_RE.dtype), targets
 
-    def add(d_matrix: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def add(d_matrix: jax.Array, chunk: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
         def total(ours: jax.Array, matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
             losses = _pairs(ours[:, None], matrix, chunk[1][:, None], teacher).ravel() * chunk[2]
             return losses.sum(), losses
 
         (d_ours, d_more), losses = jax.grad(total, (0, 1), has_aux=True)(chunk[0], matrix_EK)
-        return d_matrix + d_more, (losses, d_ours)
+        return d_matrix + d_more, [losses, d_ours]
 
     chunks = [_chunks(x, matrix_EK.shape[1], chunk_logits) for x in (student_RE, teacher_RE, weights_R)]
-    d_matrix, (losses, d_student) = jax.lax.scan(add, jnp.zeros_like(matrix_EK), chunks, reverse=True)
-    losses, d_student = (jax.lax.collapse(x, 0, 2)[: len(student_RE)] for x in (losses, d_student))
+    d_matrix, by_chunk = jax.lax.scan(add, jnp.zeros_like(matrix_EK), chunks, reverse=True)
+    losses, d_student = (jax.lax.collapse(x, 0, 2)[: len(student_RE)] for x in by_chunk)
     return losses.sum(), (d_student, d_matrix, prototypes_EK)
 
 
 def _scale_gradients(_chunk_logits: int, saved: tuple[jax.Array, ...], factor: jax.Array) -> tuple:
     d_student, d_matrix, prototypes_EK = saved
-    return (factor * d_student).astype(d_student.dtype), (factor * d_matrix).astype(prototypes_EK.dtype), *[None] * 3
+    return (factor * d_student).astype(d_student.dtype), (factor * d_matrix).astype(prototypes_EK.dtype), None
 
 
-total_cross_entropy.defvjp(_total_with_gradients, _scale_gradients)
+_total.defvjp(_total_with_gradients, _scale_gradients)

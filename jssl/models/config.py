@@ -74,7 +74,7 @@ class BackboneConfig:
     # Training scales both axes of RoPE's coordinates together by up to this factor. None turns that off.
     pos_embed_rope_rescale_coords: float | None = None
     # Whether training multiplies the blocks' matrices in 8-bit floats. Its speed has not been timed, and it is
-    # estimated to gain nothing without `train.kernels=on`.
+    # estimated to gain little or nothing over bf16.
     fp8_enabled: bool = False
     fp8_filter: str = "blocks"  # A regular expression that picks the fp8 layers, by names such as `blocks.attn.qkv`.
 

@@ -111,8 +111,8 @@ def _with_pallas_cost(kernel: Kernel, call: Instruction, pallas: Collection[Pall
         logger.warning("The Pallas call in %s is not in the traced program. Its FLOPs are left out.", kernel.scope)
         return kernel
     kind = "attention" if "attention" in known.name else "matrix products" if known.flops else "other"
-    figures = {"flops": known.flops, "bytes": known.bytes, "bits": call.operands[0].arrays[0].bits}
-    return dataclasses.replace(kernel, name=known.name, kind=kind, is_pallas=True, **figures)
+    kernel = dataclasses.replace(kernel, flops=known.flops, bytes=known.bytes, bits=call.operands[0].arrays[0].bits)
+    return dataclasses.replace(kernel, name=known.name, kind=kind, is_pallas=True)
 
 
 def _is_free(instruction: Instruction) -> bool:

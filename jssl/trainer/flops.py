@@ -70,7 +70,7 @@ def pallas_costs(closed: core.ClosedJaxpr) -> set[PallasCost]:
     return {_pallas_cost(x) for x in equations([closed]) if x.primitive.name == "pallas_call"}
 
 
-def _pallas_cost(equation: core.JaxprEqn) -> PallasCost:
+def _pallas_cost(equation: Any) -> PallasCost:
     """What the call declares, or else the products of all its programs, and each operand and result once."""
     params, arrays = equation.params, [variable.aval for variable in (*equation.invars, *equation.outvars)]
     name, shapes = params["name"] or "pallas_call", tuple(array.shape for array in arrays)

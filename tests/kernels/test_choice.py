@@ -148,7 +148,7 @@ def test_a_resumed_run_repeats_its_fallback(spoil, tmp_path):
 @pytest.mark.slow
 def test_training_with_the_kernels_sharded_and_accumulated_equals_plain_training(tmp_path):
     settings = {"train.steps": 3, "student.embed_dim": 64, "student.num_heads": 1, "train.kernel.attention": "off"}
-    fast = {"train.kernels": "on", "train.micro_batch_size": 2, "train.remat": "matmuls", "sharding.gather": "block"}
+    fast = {"train.kernels": "on", "train.micro_batch_size": 2, "train.remat": "matmuls"}
     found, expected = train(tmp_path / "fast", settings | fast, devices=2), train(tmp_path / "plain", settings)
     assert "sizes allow: feed_forward, norm, short_attention." in (tmp_path / "fast" / "train.log").read_text()
     for key in "total_loss", "backbone_grad_norm":
