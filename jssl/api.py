@@ -42,7 +42,7 @@ class Backbone:
         """`crops` is [G, C, H, W, channels]. Patches where `masks` [G, C, P] is true are replaced by the mask token.
         With `keys` [G], it applies stochastic depth and RoPE's augmentation."""
         draws = Draws() if keys is None else self._module.draw(keys, crops.shape[1])
-        return self._module.apply({"params": params}, [View(crops, masks, draws)], method="views")[0]  # type: ignore[return-value]
+        return self._module.apply({"params": params}, [View(crops, masks, draws)], method="views")[0]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

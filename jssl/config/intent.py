@@ -33,19 +33,19 @@ class RankedConfig(ConfigDict):
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
-        vars(self).setdefault("_ranks", {})[key] = RankedConfig.rank
+        self.__dict__.setdefault("_ranks", {})[key] = RankedConfig.rank
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A ConfigDict copies itself by assigning each key again."""
         super().__setstate__(state)
-        vars(self)["_ranks"] = dict(state.get("_ranks", {}))
+        self.__dict__["_ranks"] = dict(state.get("_ranks", {}))
 
 
 def inherited(values: Mapping[str, Any]) -> ConfigDict:
     """A config in which the user has set nothing yet."""
     # Types and keys are checked by `schema.build`, which knows more about them than a ConfigDict's defaults tell.
     config = RankedConfig({k: inherited(v) if isinstance(v, dict) else v for k, v in values.items()}, type_safe=False)
-    vars(config)["_ranks"] = {}
+    config.__dict__["_ranks"] = {}
     return config
 
 

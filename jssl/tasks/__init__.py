@@ -60,7 +60,7 @@ def read_values(
     config = source if isinstance(source, ConfigDict) else read(source, quiet=quiet)
     values, ranks = config.to_dict(), intent.ranks_of(config)
     intent.next_rank()
-    is_yaml = config is not source and reference_yaml.is_yaml(os.fspath(source))  # type: ignore[arg-type]
+    is_yaml = config is not source and reference_yaml.is_yaml(os.fspath(source))
     if is_yaml and not {"train.steps", "train.passes", "train.hours"} & overrides.keys():
         # The reference counts from the file's own length, even when it resumes a shorter run.
         values["train"]["planned_steps"] = values["train"]["planned_steps"] or values["train"]["steps"]

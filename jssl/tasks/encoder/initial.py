@@ -63,7 +63,7 @@ class Start:
         found = (
             {key: getattr(self.weights.spec.backbone, key) for key in _KEYS if key not in kept} if self.weights else {}
         )
-        return dataclasses.replace(student, **found | {"in_chans": self.pixels.channels})
+        return dataclasses.replace(dataclasses.replace(student, **found), in_chans=self.pixels.channels)
 
     def tensors(self, student: StudentConfig, unit: str, shapes: Mapping[str, Any]) -> dict[str, Any]:
         """For the student and its moving average, by path in the state, whose flat shapes these are."""

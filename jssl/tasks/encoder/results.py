@@ -100,7 +100,7 @@ def _average(unit: str, state: TrainState) -> Tree:
 
 def _features(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> Features:
     views = [View(spec.pixels.normalize(raw_BHWC)[None])]
-    return make_backbone(spec.backbone, compute).apply({"params": params}, views, method="views")[0]  # type: ignore[return-value]
+    return make_backbone(spec.backbone, compute).apply({"params": params}, views, method="views")[0]
 
 
 def _cls(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
