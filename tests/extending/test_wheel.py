@@ -58,9 +58,9 @@ def test_an_example_trains(site, start, tmp_path, name):
 
 def test_the_loss_example_survives_a_kill_and_exports(site, start, tmp_path):
     shutil.copy(EXAMPLES / "own_loss.py", tmp_path)
-    command = training(site, "own_loss.py", "train.steps=200", "checkpointing.period=5", "evaluation.period=0", *SMALL)
+    command = training(site, "own_loss.py", "train.steps=30", "checkpointing.period=10", "evaluation.period=0", *SMALL)
     run, process = tmp_path / "runs" / "own_loss", start(*command)
-    while not (run / "checkpoints" / "5").exists() and process.poll() is None:
+    while not (run / "checkpoints" / "10").exists() and process.poll() is None:
         time.sleep(0.01)
     process.kill()
     assert process.wait() < 0
