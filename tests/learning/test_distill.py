@@ -60,9 +60,10 @@ def knn(bank, bank_labels, queries, labels):
 
 
 def test_the_student_learns_and_only_its_backbone_is_exported(run):
-    for name in "cls_regression_loss", "patches_regression_loss", "hog_cls_loss", "hog_patch_loss":
+    for name in "cls_regression_loss", "patches_regression_loss", "hog_patch_loss":
         losses = column(rows(run), name)
-        assert losses[0] == pytest.approx(1, abs=0.35) and losses[-10:].mean() < 0.9 * losses[:3].mean(), name
+        assert losses[-10:].mean() < 0.9 * losses[:3].mean(), name
+        assert name.startswith("hog") or losses[0] == pytest.approx(1, abs=0.05)
     assert {path.partition(".")[0] for path in open_weights(str(run / "export" / "60")).tensors} == {"backbone"}
     assert not (run / "teacher_heads").exists() and "no gradient" not in (run / "train.log").read_text()
 

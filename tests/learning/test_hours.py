@@ -86,8 +86,8 @@ def test_more_hours_lengthen_a_run_without_moving_its_durations(tmp_path, clock)
     assert stored(tmp_path)["planned_steps"] == first["planned_steps"]
 
 
-def test_hours_that_scoring_uses_up_get_a_warning_and_some_steps(tmp_path, clock, caplog):
-    assert len(train(tmp_path, SETTINGS | {"train.hours": 0.1}, config=TOY)) == 1
+def test_hours_that_scoring_uses_up_get_a_warning_and_some_steps(tmp_path, clock):
+    assert len(train(tmp_path, SETTINGS | {"train.hours": 0.05}, config=TOY)) == 1
     assert "too little time" in (tmp_path / "train.log").read_text()
 
 

@@ -1,5 +1,7 @@
 """The terms of short runs, and what is fitted for them, against plain NumPy."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +33,19 @@ def test_a_histogram_holds_the_direction_of_an_edge_and_the_mean_of_each_band():
     fine, coarse = hog.describe(ramp, 4)
     np.testing.assert_allclose(fine[0, :, -1], [1.5, 5.5, 1.5, 5.5])
     assert coarse.shape == (1, 16, 10)
+
+
+def test_the_hog_term_vanishes_for_tokens_that_are_the_fitted_targets():
+    crops = RNG.normal(size=(1, 6, 8, 8, 1)).astype(np.float32)
+    fine, coarse = map(np.asarray, hog.describe(crops[0], 2))
+    term = short_terms._hog(types.SimpleNamespace(width=144, channels=1, patch_size=2), 1.0)
+    state, features = warm_start.hog_state(coarse, fine), Features(coarse.reshape(1, 6, -1), None, fine[None])
+    unused = dict.fromkeys(("local_features", "keys", "step", "_head", "_weights"))
+    for params, expected in (state, 0), (jax.tree.map(np.zeros_like, state), 1):
+        seen = StudentPass(
+            crops={"global_crops": crops}, global_features=features, params=params, state=state, **unused
+        )
+        assert term.loss(seen)[1] == pytest.approx({"hog_cls_loss": expected, "hog_patch_loss": expected}, abs=1e-3)
 
 
 def test_regression_is_the_unexplained_share_of_the_teachers_variance():
