@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -18,6 +19,7 @@ if not shutil.which("nvidia-smi"):  # Tiny programs take far longer to optimise 
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
     jax.config.update("jax_disable_most_optimizations", True)
 cluster.enable_compile_cache()
+gc.set_threshold(100_000, 20, 100)  # Tracing makes so many objects that the default spends a tenth of its time here.
 
 
 @pytest.fixture(autouse=True)
