@@ -18,6 +18,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 if not shutil.which("nvidia-smi"):  # Tiny programs take far longer to optimise than to run.
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
     jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # The older code generator takes a third of the time. Unknown flags are fatal.
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()
 cluster.enable_compile_cache()
 gc.set_threshold(100_000, 20, 100)  # Tracing makes so many objects that the default spends a tenth of its time here.
 
