@@ -20,9 +20,9 @@ from jssl.trainer.saver import Saver
 
 def main() -> None:
     kind, config = tasks.load_config("vitl", {})
-    task = kind.open(config, False)
-    program = Program(task, task.config, cluster.find_hardware())
-    noise = np.random.default_rng(0).standard_normal(2**22 + 1, np.float32)  # Too long for the compressor to notice.
+    inputs = kind.open(config, False)
+    program = Program(inputs, inputs.config, cluster.find_hardware())
+    noise = np.random.default_rng(0).standard_normal(2**22 + 1, np.float32)
     state = {
         path: jax.device_put(np.resize(noise, like.shape).astype(like.dtype), like.sharding)
         for path, like in flat_state(program.shapes).items()

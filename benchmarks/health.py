@@ -36,10 +36,10 @@ def in_step(z: jax.Array, kernel: jax.Array, bias: jax.Array, cls: jax.Array) ->
 
 def main(finished_run: Path, scratch: Path) -> None:
     kind, config = tasks.load_config("quickstart", {})
-    task = kind.open(config, True)
-    program = Program(task, task.config, cluster.find_hardware())
+    inputs = kind.open(config, True)
+    program = Program(inputs, inputs.config, cluster.find_hardware())
     run = Evaluation(jax.block_until_ready(program.make_state()), program.layout.mesh, 1, lambda: None, scratch)
-    inspect, past = task.inspectors["health"], history.History(finished_run, "quickstart")
+    inspect, past = program.task.inspectors["health"], history.History(finished_run, "quickstart")
     arrays = jax.block_until_ready([jnp.ones(shape) for shape in [(64, 64), (64, 512), (512,), (1, 64, 96)]])
     measure("Measures and pictures at an evaluation", lambda: inspect(run), 6)
     measure("The page", lambda: page.write([past], scratch / page.NAME), 7)

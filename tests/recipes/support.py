@@ -51,7 +51,7 @@ def signal_when_asked():
 
     def write_then_signal(record, row):
         write(record, row)
-        if (Path(record.workdir).name, row["step"]) == (stage, int(step)):
+        if (Path(record.folder).name, row["step"]) == (stage, int(step)):
             os.kill(os.getpid(), getattr(signal, name))
 
     metrics.Record.write = write_then_signal
