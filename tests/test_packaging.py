@@ -30,7 +30,8 @@ def imported_packages(file):
 def test_every_imported_package_is_declared():
     extras = [group for name, group in PROJECT["optional-dependencies"].items() if name not in ("test", "lint")]
     declared = {distribution(requirement) for group in (PROJECT["dependencies"], *extras) for requirement in group}
-    providers = importlib.metadata.packages_distributions()  # A package that is not installed goes by its own name.
+    # A package that is not installed goes by its own name, unless this says otherwise.
+    providers = {"mlflow": ["mlflow-skinny"]} | importlib.metadata.packages_distributions()
     undeclared = {
         (package, str(file.relative_to(ROOT)))
         for file in (*ROOT.glob("jssl/**/*.py"), *ROOT.glob("configs/**/*.py"))
