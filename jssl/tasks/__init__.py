@@ -22,6 +22,9 @@ KINDS = {
     "knn": "jssl.tasks.scoring.knn:KNN",
     "logreg": "jssl.tasks.scoring.logreg:LOGREG",
     "linear": "jssl.tasks.scoring.linear:LINEAR",
+    "patch_knn": "jssl.tasks.scoring.patch_knn:PATCH_KNN",
+    "segment": "jssl.tasks.dense.segment:SEGMENT",
+    "depth": "jssl.tasks.dense.depth:DEPTH",
     "probe": "jssl.tasks.probe.task:PROBE",
     "flow": "jssl.tasks.flow.task:FLOW",
 }
