@@ -1,0 +1,138 @@
+"""Pictures of a few images, each beside its mask or depth and the prediction."""
+
+import colorsys
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from jssl.task import Evaluation
+
+logger = logging.getLogger(__name__)
+
+SHOWN = 6
+_TILE, _GAP, _ACROSS = 168, 4, 2  # A tile's longer side, the space between tiles, and the examples in a row.
+_BETWEEN, _LINE, _FONT_SIZE = 20, 30, 20
+_MOST_IN_LEGEND, _LONGEST_NAME = 40, 30
+_NEAR_TO_FAR = np.array([(252, 244, 170), (245, 150, 50), (200, 60, 90), (110, 35, 130), (40, 30, 100)])
+
+Colour = tuple[int, int, int]
+
+
+class Example(NamedTuple):
+    """The three may differ in size. All are drawn in the image's shape."""
+
+    image: np.ndarray  # 8-bit RGB.
+    truth: np.ndarray
+    prediction: np.ndarray
+
+
+def chosen(indices: np.ndarray) -> np.ndarray:
+    """The images to show: evenly spread, and the same at every step."""
+    count = min(SHOWN, len(indices))
+    return np.asarray(indices)[(2 * np.arange(count) + 1) * len(indices) // max(2 * count, 1)]
+
+
+def draw_masks(
+    run: Evaluation,
+    name: str,
+    examples: Sequence[Example],
+    classes: Sequence[str],
+    colours: Sequence[Colour] | None = None,
+) -> None:
+    """Ignored pixels are striped, since any plain colour may be a class's."""
+    if not examples or jax.process_index() != 0:
+        return
+    with _guarded():
+        palette = np.array(colours or [_colour(index) for index in range(len(classes))], np.uint8)
+        rows, area = [], np.zeros(len(classes), np.int64)
+        for image, truth, prediction in map(_fitted, examples):
+            masks = truth.astype(int), prediction.astype(int)
+            rows.append([image, *(_striped(palette[mask], mask < 0) for mask in masks)])
+            area += sum(np.bincount(mask[mask >= 0], minlength=len(classes)) for mask in masks)
+        largest = np.argsort(-area, kind="stable")[: min(np.count_nonzero(area), _MOST_IN_LEGEND)]
+        legend = [(_legible(classes[index], index), tuple(palette[index].tolist())) for index in sorted(largest)]
+        _sheet(rows, ("image", "mask", "prediction"), legend).save(run.picture_path(name), compress_level=1)
+
+
+def draw_depth(run: Evaluation, name: str, examples: Sequence[Example]) -> None:
+    """Each example has one scale, from its nearest measured depth to its farthest. Missing depth, 0, is striped."""
+    if not examples or jax.process_index() != 0:
+        return
+    with _guarded():
+        rows = []
+        for image, truth, prediction in map(_fitted, examples):
+            known = truth[truth > 0] if (truth > 0).any() else prediction
+            stops = np.linspace(known.min(), known.max() + 1e-6, len(_NEAR_TO_FAR))
+            measured, predicted = (
+                np.stack([np.interp(np.nan_to_num(depth), stops, x) for x in _NEAR_TO_FAR.T], -1).astype(np.uint8)
+                for depth in (truth, prediction)
+            )
+            rows.append([image, _striped(measured, ~(truth > 0)), predicted])
+        legend = [("near", tuple(_NEAR_TO_FAR[0].tolist())), ("far", tuple(_NEAR_TO_FAR[-1].tolist()))]
+        _sheet(rows, ("image", "depth", "prediction"), legend).save(run.picture_path(name), compress_level=1)
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # No picture is worth a score.
+        logger.warning("Could not write the report's pictures: %s. The run goes on.", error)
+
+
+def _fitted(example: Example) -> Example:
+    height, width = (max(round(side * _TILE / max(example.image.shape[:2])), 1) for side in example.image.shape[:2])
+    image = Image.fromarray(example.image).resize((width, height), Image.Resampling.BICUBIC)
+    truth, prediction = (
+        np.asarray(Image.fromarray(np.asarray(x, np.float32)).resize(image.size, Image.Resampling.NEAREST))
+        for x in example[1:]
+    )
+    return Example(np.asarray(image), truth, prediction)
+
+
+def _colour(index: int) -> Colour:
+    """Steps of the golden angle keep neighbouring classes apart."""
+    red, green, blue = colorsys.hsv_to_rgb(index * 0.618 % 1, (0.75, 0.45)[index % 2], (0.95, 0.8, 0.6)[index % 3])
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def _striped(rgb: np.ndarray, where: np.ndarray) -> np.ndarray:
+    stripes = np.where(np.indices(where.shape).sum(0) % 8 < 4, 255, 190).astype(np.uint8)
+    return np.where(where[..., None], stripes[..., None], rgb)
+
+
+def _legible(name: str, index: int) -> str:
+    """Pillow's own font has little beyond ASCII. The table of classes has every index and name."""
+    return name[:_LONGEST_NAME] if name.isascii() and name.isprintable() else f"index {index}"
+
+
+def _sheet(
+    rows: Sequence[Sequence[np.ndarray]], titles: Sequence[str], legend: Sequence[tuple[str, tuple[int, ...]]]
+) -> Image.Image:
+    font, across = ImageFont.load_default(_FONT_SIZE), min(_ACROSS, len(rows))
+    pitch = len(titles) * (_TILE + _GAP) + _BETWEEN
+    width = across * pitch - _BETWEEN - _GAP
+    sheet = Image.new("RGB", (width, len(rows) * (_TILE + _GAP) + (len(legend) + 2) * _LINE), "white")
+    pen, top = ImageDraw.Draw(sheet), _LINE
+    for first in range(0, len(rows), across):
+        for place, tiles in enumerate(rows[first : first + across]):
+            for column, (title, tile) in enumerate(zip(titles, tiles, strict=True)):
+                left = place * pitch + column * (_TILE + _GAP)
+                sheet.paste(Image.fromarray(tile), (left, top))
+                if not first:
+                    pen.text((left, 2), title, "black", font)
+        top += max(len(tiles[0]) for tiles in rows[first : first + across]) + _GAP
+    left, top = 0, top + _GAP
+    for text, colour in legend:
+        length = _LINE + round(pen.textlength(text, font))
+        if left and left + length > width:
+            left, top = 0, top + _LINE
+        pen.rectangle((left, top + 2, left + _FONT_SIZE, top + 2 + _FONT_SIZE), colour, "grey")
+        pen.text((left + _LINE - _GAP, top), text, "black", font)
+        left += length + _BETWEEN // 2
+    return sheet.crop((0, 0, width, top + _LINE))
