@@ -68,6 +68,11 @@ class WholeBatch:
         """Over the groups of all devices."""
         return jax.lax.pmean(x_G.mean(0), AXES)
 
+    @staticmethod
+    def gather(x_G: jax.Array) -> jax.Array:
+        """The groups of all devices, in an order that depends on the hardware."""
+        return jax.lax.all_gather(x_G, AXES, tiled=True)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StudentPass:
@@ -78,12 +83,19 @@ class StudentPass:
     local_features: Features
     keys: jax.Array  # [G]
     step: jax.Array  # Counted from the start of the stage.
-    params: Tree = None  # The term's own, as are the next three.
+    anchor: Features | None = None  # The Gram teacher's, of its own crops, for a term that `needs_anchor`.
+    params: Tree = None  # The term's own, as are the next five.
+    heads: Tree = None
     state: Tree = None
     targets: Tree = None
     statistics: Tree = None
-    _head: Callable[[str, jax.Array], jax.Array]
+    means: Tree = None  # Over the whole batch. Gradients through them add up to the whole batch's.
+    _head: Callable[..., jax.Array]  # As the teacher's.
     _weights: Tree  # The student's, beside its `teacher` and any `gram_teacher`.
+
+    def bottleneck(self, cls: jax.Array) -> jax.Array:
+        """What the student's DINO head makes of CLS tokens before it normalises them, in float32."""
+        return self._head("dino_head", cls, normalize=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,9 +105,15 @@ class LossTerm:
     loss: Callable[[StudentPass], Loss]  # A mean over the groups.
     weight: float | Callable[[jax.Array], jax.Array] = 1.0  # Or a function of the step.
     init: Callable[[jax.Array], Tree] | None = None  # A key to parameters, which are trained but not exported.
+    # More such networks by name, each clipped alone and trained at the rate of DINO's heads.
+    heads: Mapping[str, Callable[[jax.Array], Tree]] = dataclasses.field(default_factory=dict)
     targets: Callable[[TeacherPass], Tree] | None = None  # What to keep of the teacher's pass, with G first.
     statistics: Callable[[WholeBatch], Tree] | None = None  # Found from all targets, before any loss.
-    state: Tree = None  # The first value of arrays that are saved with the run, and get no gradient.
+    # Means over the groups, from the student's global crops. With several micro-steps they take a pass of their own.
+    means: Callable[[StudentPass], Tree] | None = None
+    needs_anchor: bool = False  # The term reads the Gram teacher's features, and waits until there are any.
+    # The first value of arrays that are saved with the run and get no gradient, or a function from a key to that.
+    state: Tree = None
     update: Callable[[Tree, Tree], Tree] | None = None  # (state, statistics) to the next step's state.
     # The last block skips the teacher's other patches, and the local ones, unless some term may read them all.
     _all_patches: bool = True

@@ -105,6 +105,9 @@ class Objective:
     loss: Callable[[Params, Tree, Group, Any, jax.Array, Clock], Losses]
     # A pass without gradients over the whole batch: what all micro-steps share, and what each gets, stacked.
     targets: Callable[[Tree, Group, Clock], tuple[Any, Any]] = lambda aux, batch_AG, clock: (None, None)
+    # A second such pass, for what depends on `params` and on the draws of `loss`. It gives what all micro-steps share.
+    # (params, aux, batch_AG, what `targets` gave, keys_AG, clock)
+    rehearse: Callable[[Params, Tree, Group, Any, jax.Array, Clock], Any] | None = None
     after_update: Callable[[Params, Tree, Update, Clock], Tree] = lambda params, aux, update, clock: aux
     # The `aux` that a stage begins with, once initial or inherited weights are in place.
     at_first_step: Callable[[Tree], Tree] = lambda aux: aux

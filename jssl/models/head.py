@@ -16,7 +16,7 @@ class Head(nn.Module):
     config: HeadConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, normalize: bool = True) -> jax.Array:
         config = self.config
         shape = config.head_bottleneck_dim, config.head_n_prototypes
         self.param("last_layer", lambda key: {"kernel": layers.normal_init(key, shape)})
@@ -24,6 +24,8 @@ class Head(nn.Module):
         for index in range(1, depth):
             x = gelu(layers.Linear(config.head_hidden_dim, name=f"fc{index}")(x))
         z = layers.Linear(config.head_bottleneck_dim, name=f"fc{depth}")(x).astype(jnp.float32)
+        if not normalize:
+            return z
         z *= jax.lax.rsqrt(jnp.maximum(jnp.square(z).sum(-1, keepdims=True), 1e-24))
         # The gradient of a softmax over so many prototypes underflows in float16.
         return z if x.dtype == jnp.float16 else z.astype(x.dtype)

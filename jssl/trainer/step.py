@@ -93,10 +93,16 @@ class Step:
         trainable, frozen, aux = jax.tree.map_with_path(self._fetch, shards, is_leaf=sharding.is_shard)
         with jax.named_scope("targets"):
             shared, targets_A = objective.targets(aux, batch_AG, clock)
+        keys_AG = self._keys(step)
+
+        def joined(trainable: Tree) -> Tree:
+            return {unit: trees.unflatten(trainable[unit] | frozen[unit]) for unit in trainable}
+
+        if objective.rehearse:
+            shared = objective.rehearse(joined(trainable), aux, batch_AG, (shared, targets_A), keys_AG, clock)
 
         def scaled_loss(trainable: Tree, batch_G: Group, targets: Any, keys_G: jax.Array) -> tuple[jax.Array, Any]:
-            params = {unit: trees.unflatten(trainable[unit] | frozen[unit]) for unit in trainable}
-            losses = objective.loss(params, aux, batch_G, (shared, targets), keys_G, clock)
+            losses = objective.loss(joined(trainable), aux, batch_G, (shared, targets), keys_G, clock)
             return jnp.stack(list(losses.totals.values())).sum() * scale, losses
 
         def micro_step(inputs: Any) -> Any:
@@ -104,7 +110,7 @@ class Step:
                 lambda x: x.astype(jnp.float32), jax.grad(scaled_loss, has_aux=True)(trainable, *inputs)
             )
 
-        grads, losses = _sum_over_micro_steps(micro_step, (batch_AG, targets_A, self._keys(step)))
+        grads, losses = _sum_over_micro_steps(micro_step, (batch_AG, targets_A, keys_AG))
         count = layout.micro_steps * layout.mesh.size
         with jax.named_scope("reduce_gradients"):
             grads = jax.tree.map(self._reduce, grads, shards[0], is_leaf=sharding.is_shard)

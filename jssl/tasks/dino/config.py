@@ -15,6 +15,7 @@ from jssl.data import MaskConfig
 from jssl.errors import UsageError, require
 from jssl.models.config import HeadConfig
 from jssl.schedules import ScheduleConfig
+from jssl.tasks.dino.guide_config import GuidanceConfig, GuideConfig, SigregConfig
 from jssl.tasks.dino.short_config import AutoConfig, ContrastiveConfig, HogConfig, require_weights
 from jssl.tasks.encoder.config import CosineOptimConfig, EncoderConfig
 from jssl.user_code import UserCode
@@ -94,9 +95,21 @@ class GramConfig:
     global_teacher_resize_antialias: bool = False  # Whether that resize filters first.
     compute_stats: bool = False  # Also logs the loss on masked and on unmasked patches.
 
+    # Multiplies the mean squared difference between the student's CLS tokens and the Gram teacher's. 0 leaves it out.
+    cls_distance_weight: float = 0.0
+    cls_direction_weight: float = 0.0  # Multiplies one minus their mean cosine. 0 leaves it out.
+
     def __post_init__(self) -> None:
         if not self.use_loss:
             return
+        require_weights(self, "gram", "cls_distance_weight", "cls_direction_weight")
+        is_replaced = self.ckpt and self.it_load_ema_teacher not in (None, 0, "0%")
+        require(
+            not (self.anchors_cls and (self.ema_teacher or is_replaced or (self.rep_update and self.max_updates != 0))),
+            "gram.cls_distance_weight and gram.cls_direction_weight need a Gram teacher that is never refreshed. Set "
+            "gram.rep_update=False and gram.ema_teacher=False, and give only one of gram.ckpt and "
+            "gram.it_load_ema_teacher.",
+        )
         require(
             not (self.ema_teacher and self.has_source),
             "gram.ema_teacher=True leaves no use for gram.ckpt or gram.it_load_ema_teacher. Set them to None.",
@@ -111,6 +124,10 @@ class GramConfig:
     @property
     def has_source(self) -> bool:
         return bool(self.ckpt) or self.it_load_ema_teacher is not None
+
+    @property
+    def anchors_cls(self) -> bool:
+        return bool(self.cls_distance_weight or self.cls_direction_weight)
 
     @property
     def has_own_teacher(self) -> bool:
@@ -173,6 +190,8 @@ class MultiDistillationConfig:
 class DinoOptimConfig(CosineOptimConfig):
     freeze_last_layer_steps: Duration = "1%"  # The prototypes' rate is 0 for this long.
     dino_head_wd_multiplier: float = 1.0  # Multiplies the weight decay of the DINO head.
+    # Gives every guide's gradient at the CLS tokens one length: the geometric mean of theirs, in each group.
+    grad_norm_normalization: bool = False
 
 
 @settings
@@ -206,6 +225,8 @@ class LossTermConfig:
     function: str  # FILE.py:NAME of a function that takes a `jssl.Backbone` and returns a `jssl.LossTerm`.
     weight: float | ScheduleConfig = 1.0  # Multiplies the term: a constant, or a schedule.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The function's keyword arguments.
+    classes: tuple[str, ...] = ()  # Columns of the data that the term reads as classes.
+    numbers: tuple[str, ...] = ()  # Columns of the data that it reads as numbers.
 
     def code(self, name: str) -> UserCode:
         return UserCode(self.function, f"losses.{name}.function")
@@ -218,6 +239,10 @@ class DinoConfig(EncoderConfig):
     dino: DinoLossConfig = section(DinoLossConfig)
     ibot: IbotConfig = section(IbotConfig)
     gram: GramConfig = section(GramConfig)
+    sigreg: SigregConfig = section(SigregConfig)
+    guide: GuidanceConfig = section(GuidanceConfig)
+    # Fields of the images that the CLS token is to show or to hide, by a name of your choice.
+    guides: dict[str, GuideConfig] = dataclasses.field(default_factory=dict)
     hog: HogConfig = section(HogConfig)
     contrastive: ContrastiveConfig = section(ContrastiveConfig)
     auto: AutoConfig = section(AutoConfig)
@@ -234,6 +259,21 @@ class DinoConfig(EncoderConfig):
                 f"losses has a term named {name!r}. Use letters, digits and _, but none of {', '.join(_TAKEN)}, "
                 f"{trees.STACK} and kernel.",
             )
+        for name, guide in self.guides.items():
+            require(
+                re.fullmatch(r"\w[\w-]*", str(name)) and name != trees.STACK,
+                f"guides has one named {name!r}. Use letters, digits, _ and -, but not {trees.STACK}.",
+            )
+            guide.check(f"guides.{name}")
+            require(
+                not (guide.method == "prototypical" and guide.loss_weight and self.distillation.enabled),
+                f"guides.{name} takes its centroids from the teacher's features, which a distilled student does not "
+                f"share. Set guides.{name}.method=classification.",
+            )
+        require(
+            self.has_heads or not self.sigreg.use_loss,
+            "sigreg.use_loss acts on the DINO head, which this run lacks. Set dino.loss_weight=1.",
+        )
         require(
             not self.gram.use_loss or self.gram.ema_teacher == (self.crops.gram_teacher_crops_size is None),
             "A Gram teacher of its own needs crops.gram_teacher_crops_size, and gram.ema_teacher needs that key None.",
@@ -268,6 +308,7 @@ class DinoConfig(EncoderConfig):
                 yield Overruled(keys, "schedules", advice, is_refused=True)
         switches = {
             "gram.use_loss": ("gram", "crops.gram_teacher_*"),
+            "sigreg.use_loss": ("sigreg",),
             "auto.enabled": ("auto",),
             "gram.rep_update": ("gram.update_frequency", "gram.it_first_update", "gram.max_updates"),
             "dino.reweight_dino_local_loss": ("dino.local_loss_weight_schedule",),
@@ -279,6 +320,14 @@ class DinoConfig(EncoderConfig):
         for weight, keys in ("contrastive.loss_weight", ("contrastive",)), ("dino.loss_weight", ("dino.head_*",)):
             if not (schema.get(self, weight) or self.auto.enabled or (self.has_heads and weight.startswith("dino"))):
                 yield Overruled(keys, weight, f"{weight} is 0. Raise that.")
+        if self.sigreg.replaces_koleo:
+            yield Overruled(("dino.koleo_*",), "sigreg.use_loss", "SIGReg replaces KoLeo. Set sigreg.koleo_too=True.")
+        if not self.guides:
+            yield Overruled(("guide",), "guides", "there is no guide. Add one with --config.guides.NAME.column=COLUMN.")
+        if len(self.guides) < 2:
+            yield Overruled(("optim.grad_norm_normalization",), "guides", "it balances two guides or more.")
+        for name, guide in self.guides.items():
+            yield from guide.overruled(f"guides.{name}")
         if self.gram.loss_weight_schedule:
             schedule = "gram.loss_weight_schedule"
             yield Overruled(("gram.loss_weight",), schedule, f"{schedule} replaces it. Change that, or set it to None.")

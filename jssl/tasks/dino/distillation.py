@@ -193,6 +193,8 @@ def head_training(config: DinoConfig) -> Prerequisite | None:
         ),
         "schedules": None,
         "losses": {},
+        "guides": {},
+        "sigreg.use_loss": False,
         "hog.loss_weight": 0.0,
         "contrastive.loss_weight": 0.0,
         "auto.enabled": False,

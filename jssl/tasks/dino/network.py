@@ -45,5 +45,5 @@ class Network:
     def features(self, params: Tree, views: list[View]) -> list[Features]:
         return self.backbone.apply({"params": params["backbone"]}, views, method="views")  # type: ignore[return-value]
 
-    def bottleneck(self, params: Tree, name: str, x: jax.Array) -> jax.Array:
-        return self.heads[name].apply({"params": params[name]}, x)  # type: ignore[return-value]
+    def bottleneck(self, params: Tree, name: str, x: jax.Array, normalize: bool = True) -> jax.Array:
+        return self.heads[name].apply({"params": params[name]}, x, normalize)  # type: ignore[return-value]

@@ -79,7 +79,7 @@ def gram_start(gram: GramConfig) -> int | None:
     if not gram.use_loss:
         return None
     has_teacher = 0 if gram.ema_teacher or gram.ckpt else int(gram.it_load_ema_teacher or 0)
-    weight = gram.loss_weight_schedule
+    weight = None if gram.anchors_cls else gram.loss_weight_schedule
     return max(has_teacher, int(weight.warmup_steps) if weight and weight.start == weight.peak == 0 else 0)
 
 

@@ -1,4 +1,4 @@
-"""Gathers a student's terms: the paper's, those for short runs, and the user's."""
+"""Gathers a student's terms: the paper's, jssl's others, and the user's."""
 
 from collections.abc import Mapping
 
@@ -6,17 +6,21 @@ from jssl import api
 from jssl.errors import require
 from jssl.schedules import Schedule
 from jssl.tasks.dino import method
+from jssl.tasks.dino.anchors import cls_anchors
 from jssl.tasks.dino.config import DinoConfig
 from jssl.tasks.dino.network import Network
 from jssl.tasks.dino.own_terms import own_terms
+from jssl.tasks.dino.paper_terms import paper_terms
 from jssl.tasks.dino.short_terms import short_terms
+from jssl.tasks.dino.sigreg import sigreg_term
 
 
 def of(
     config: DinoConfig, network: Network, schedules: Mapping[str, Schedule], teacher_width: int | None, n_devices: int
 ) -> dict[str, api.LossTerm]:
     backbone = api.Backbone(network.backbone)
-    terms = method.paper_terms(config, network, schedules, n_devices) | short_terms(config, backbone, teacher_width)
+    terms = paper_terms(config, network, schedules, n_devices) | short_terms(config, backbone, teacher_width)
+    terms |= cls_anchors(config.gram) | ({"sigreg": sigreg_term(config)} if config.sigreg.use_loss else {})
     for name in config.losses:
         require(name not in terms, f"losses has a term named {name!r}, as has one of jssl's that is in use. Rename it.")
     require(terms or config.losses, "Every term of the loss has a weight of 0. Raise one, such as dino.loss_weight.")
