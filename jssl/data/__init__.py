@@ -1,5 +1,6 @@
 """The input pipeline: from a path to normalised crops and masks on the device."""
 
+from jssl.data.columns import Column
 from jssl.data.config import DataConfig
 from jssl.data.crops import CropsConfig
 from jssl.data.dataset import Dataset, open_dataset
@@ -14,6 +15,7 @@ from jssl.data.unreadable import Unreadable, UnreadableLog
 from jssl.data.workers import stream
 
 __all__ = [
+    "Column",
     "CropsConfig",
     "DataConfig",
     "Dataset",

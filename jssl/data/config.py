@@ -16,7 +16,10 @@ class DataConfig:
     workers: int | None = None
     max_unreadable: float = 0.1  # The run stops once more than this share of the samples cannot be read.
     max_pixels: int = 200_000_000  # Larger images count as unreadable, and are not decoded.
-    label_column: str | None = None  # The column, feature or array that holds the labels. None: found by name.
+    # The column, feature or array that holds the labels, or 0/1 columns with commas between them. None: found by name.
+    label_column: str | None = None
+    # Whether an image may have several labels, as in `cloud|water`. If not, such images are not scored. None: as found.
+    multi_label: bool | None = None
     channels: int | None = None  # The number of channels that every image is brought to. None: from a sample.
     # The type that every image's pixels are brought to. None: from a sample.
     dtype: Literal["uint8", "uint16", "int16", "float32"] | None = None

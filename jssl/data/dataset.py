@@ -8,15 +8,17 @@ import hashlib
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from jssl.data import ranges
+from jssl.data import columns, ranges
+from jssl.data.columns import Column
 from jssl.data.config import DataConfig
 from jssl.data.conform import choose_bands, conform, fits, is_deep
 from jssl.data.decode import Decoded, Record, decode
+from jssl.data.label_sets import LabelSets, SingleLabels
 from jssl.data.pixels import PixelInfo, Planes
 from jssl.data.sample import Sample
 from jssl.data.sources import open_sources
@@ -48,6 +50,7 @@ class Dataset:
         self.ranges = [range(self._starts[a], self._starts[b]) for a, b in itertools.pairwise(ends)]  # One a path.
         self.pixels = PixelInfo()
         self.has_windows = any(isinstance(source, WindowSource) for source in self.sources)
+        self._carried: dict[str, Column] = {}
 
     def __len__(self) -> int:
         return self.ranges[-1].stop
@@ -87,29 +90,59 @@ class Dataset:
             self.pixels = dataclasses.replace(self.pixels, value_range=value_range)
 
     def sample(self, index: int, enough: int | None = None, shift: Shift = (0, 0)) -> Sample[np.ndarray]:
-        """What `read` gives, with its name, and its label as a position in `classes` or -1."""
+        """What `read` gives, with its name, its carried fields, and its label as a position in `classes` or -1."""
         source, own = self._locate(index)
-        label = int(self._positions[source][source.labels[own]])
-        return Sample(self.read(index, enough, shift), label, source.name(own))
+        label = int(self._positions[source][self._single[source].labels[own]])
+        fields = {name: column[index] for name, column in self._carried.items()}
+        return Sample(self.read(index, enough, shift), label, source.name(own), fields=fields)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for source in self.sources for name in columns.listing(source).columns))
+
+    def column(self, name: str) -> Column:
+        """By its name, or by its number from 1."""
+        return columns.named(self.sources, name)
+
+    def mask_files(self, prefer: str = "") -> Column | None:
+        """Each list's column of masks or depths. Of several, one whose name holds `prefer`."""
+        return columns.of_masks(self.sources, prefer)
+
+    def carry(self, names: Iterable[str]) -> None:
+        """From now on, samples have these columns too as their fields."""
+        self._carried |= {name: self.column(name) for name in names}
+
+    def label_sets(self, is_certain: bool = False) -> LabelSets:
+        """All labels of each image. If it `is_certain` that there can be several, every `a|b` is two."""
+        return LabelSets.joined([columns.label_sets(source, is_certain) for source in self.sources])
+
+    @functools.cached_property
+    def has_several_labels(self) -> bool:
+        return any(columns.has_several_labels(source) for source in self.sources)
 
     @functools.cached_property
     def classes(self) -> tuple[str, ...]:
-        return sorted_classes({name for source in self.sources for name in source.classes})
+        """Those of the images that have one label."""
+        return sorted_classes({name for own in self._single.values() for name in own.classes})
 
     @functools.cached_property
     def labels(self) -> np.ndarray | None:
-        """Positions in `classes`, or -1 for an image without a label. None if no image has one."""
+        """Positions in `classes`, or -1 for an image without a label or with several. None if no image has one."""
         if not self.classes:
             return None
         if len(self.sources) == 1:
-            return self.sources[0].labels
-        return np.concatenate([self._positions[source][source.labels] for source in self.sources])
+            return self._single[self.sources[0]].labels
+        return np.concatenate([self._positions[source][self._single[source].labels] for source in self.sources])
+
+    @functools.cached_property
+    def _single(self) -> dict[Source, SingleLabels]:
+        return {source: columns.single_labels(source) for source in self.sources}
 
     @functools.cached_property
     def _positions(self) -> dict[Source, np.ndarray]:
         """Turns each source's own labels into those of the set."""
         position = {name: i for i, name in enumerate(self.classes)}
-        return {source: np.array([*map(position.get, source.classes), -1], np.int32) for source in self.sources}
+        return {key: np.array([*map(position.get, own.classes), -1], np.int32) for key, own in self._single.items()}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -164,19 +197,25 @@ def open_dataset(
         config = dataclasses.replace(config, planes=like.planes)
     parts = [_open_path(text, config, key, shrinking=shrinking) for text in paths]
     dataset = Dataset(parts, config.weights if path is None else None, config.max_pixels)
-    titles = [f"{key}: {text}" for text in paths]
+    settle_pixels(dataset, config, [f"{key}: {text}" for text in paths], key, like)
+    return dataset
+
+
+def settle_pixels(
+    dataset: Dataset, config: DataConfig, titles: Sequence[str], key: str, like: PixelInfo | None
+) -> None:
+    """Sets `dataset.pixels`, by `like` or else from a sample. Messages call each of its paths by its title."""
     if like is not None:
         dataset.pixels = format_like(like, dataset, config, key)
         for title, part in zip(titles, dataset.ranges, strict=True):
             for note in next(_readable(dataset, part, title, dataset.pixels.planes, dataset.pixels)).notes:
                 log.info("%s: the first image: %s", key, note)
-        return dataset
+        return
     samples = (_readable(dataset, x, title, config.planes) for title, x in zip(titles, dataset.ranges, strict=True))
     found = survey(itertools.chain.from_iterable(samples), config)
     dataset.pixels = found.pixels
     for note in (*found.notes, _describe(found.pixels)):
         log.info("%s: %s", key, note)
-    return dataset
 
 
 def format_like(like: PixelInfo, dataset: Dataset, config: DataConfig, key: str) -> PixelInfo:
@@ -220,12 +259,11 @@ def _open_path(
             sources = cut(open_sources(text, config), config, key, shrinking or Shrinking())
         else:
             sources = [open_video_source(text, config)]
-        classes = {name for source in sources for name in source.classes}
+        labelled = columns.describe_labels(sources, config.multi_label)
     except UsageError as error:
         raise UsageError(f"{key}: {error}") from error
     except OSError as error:
         raise UsageError(f"{key}: cannot read {text}: {error}. Check the path and its permissions.") from error
-    labelled = f"in {len(classes):,} classes" if classes else "without labels"
     log.info("%s: found %s %s %s at %s (%s)", key, f"{sum(map(len, sources)):,}", what, labelled, text, sources[0].kind)
     for note in dict.fromkeys(note for source in sources for note in source.notes):
         log.info("%s: %s", key, note)

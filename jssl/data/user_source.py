@@ -7,8 +7,9 @@ import hashlib
 import logging
 import os
 import re
+import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from PIL import Image, ImageOps
 
 from jssl.data.decode import channels_first
 from jssl.data.sample import Sample
-from jssl.data.sources.base import Source, label_text, read_file, sorted_classes
+from jssl.data.sources.base import LabelLists, Source, label_text, read_file, sorted_classes
+from jssl.data.sources.tables import cell_text
 from jssl.data.unreadable import Unreadable
 from jssl.errors import UsageError, require
 from jssl.user_code import UserCode, is_reference
@@ -50,6 +52,10 @@ class _SequenceSource(Source):
             if isinstance(sample.pixels, str | os.PathLike):
                 return str(Path(sample.pixels).expanduser().absolute())
         return f"{self._title}[{index}]"
+
+    def mask(self, index: int) -> object:
+        """As the item has it, or None. Raises OSError."""
+        return self._sample(index).mask
 
     def record(self, index: int) -> bytes | np.ndarray:
         pixels = self._sample(index).pixels
@@ -108,7 +114,11 @@ class UserSource(_SequenceSource):
         with code.blamed():
             self._length = len(items)
         require(self._length, f"{code} holds no images. Correct its code.")
-        names = self._class_names()
+        labels = self._read_labels()
+        names = [None if isinstance(label, tuple) else label for label in labels]
+        lists = {x: code for code, x in enumerate(dict.fromkeys(x for x in labels if isinstance(x, tuple)))}
+        codes = [lists[x] if isinstance(x, tuple) else -1 for x in labels]
+        self._lists = LabelLists(list(lists), np.array(codes, np.int32)) if lists else None
         self.classes = sorted_classes(set(filter(None, names)))
         position = {name: i for i, name in enumerate(self.classes)}
         self._labels = np.array([position[name] if name else -1 for name in names], np.int32)
@@ -119,6 +129,39 @@ class UserSource(_SequenceSource):
     @property
     def labels(self) -> np.ndarray:
         return self._labels if self.classes else super().labels
+
+    @property
+    def label_lists(self) -> LabelLists | None:
+        return self._lists
+
+    @functools.cached_property
+    def columns(self) -> tuple[str, ...]:  # type: ignore[override]
+        """From the sequence's `fields`, or else from its first few items."""
+        with self._code.blamed():
+            if (table := getattr(self._items, "fields", None)) is not None:
+                return tuple(table)
+        first = map(self._readable, range(min(len(self), _TRIED_FOR_LABELS)))
+        return tuple(dict.fromkeys(name for sample in first for name in sample.fields))
+
+    def column(self, name: str) -> Sequence[str]:
+        with self._code.blamed():
+            table = getattr(self._items, "fields", None)
+            cells = self._texts(table[name]) if table is not None else None
+        if cells is None:
+            cells = self._fields[name]
+        require(len(cells) == len(self), f"{self._code} has {len(self)} images, but {len(cells)} values of {name}.")
+        return cells
+
+    @functools.cached_property
+    def _fields(self) -> dict[str, list[str]]:
+        log.info("Reading all of %s for its fields. A `fields` attribute on it would spare that.", self._title)
+        fields = [self._readable(index).fields for index in range(len(self))]
+        return {name: self._texts(own.get(name) for own in fields) for name in self.columns}
+
+    @staticmethod
+    def _texts(values: Iterable[object]) -> list[str]:
+        """Equal texts are one object, which a pickle holds once."""
+        return [sys.intern(cell_text(value)) for value in values]
 
     @functools.cached_property
     def _thread(self) -> threading.local:
@@ -143,31 +186,37 @@ class UserSource(_SequenceSource):
                 raise
         return own.sample
 
-    def _class_names(self) -> list[str | None]:
+    def _read_labels(self) -> list[str | tuple[str, ...] | None]:
         """From the sequence's `labels`, or else from all of its items, unless the first few have none."""
         with self._code.blamed():
             labels = getattr(self._items, "labels", None)
             labels = None if labels is None else list(labels)
         if labels is None:
-            if all(self._label(index) is None for index in range(min(len(self), _TRIED_FOR_LABELS))):
+            if all(self._readable(index).label is None for index in range(min(len(self), _TRIED_FOR_LABELS))):
                 return []
             log.info("Reading all of %s for its labels. A `labels` attribute on it would spare that.", self._title)
-            labels = list(map(self._label, range(len(self))))
+            labels = [self._readable(index).label for index in range(len(self))]
         require(len(labels) == len(self), f"{self._code} has {len(self)} images, but {len(labels)} labels.")
         return list(map(self._class_name, labels))
 
-    def _label(self, index: int) -> object:
+    def _readable(self, index: int) -> Sample[object]:
+        """An item that cannot be read has no label and no fields."""
         with contextlib.suppress(OSError):
-            return self._sample(index).label
-        return None
+            return self._sample(index)
+        return Sample(None)
 
-    def _class_name(self, label: object) -> str | None:
+    def _class_name(self, label: object) -> str | tuple[str, ...] | None:
         label = np.asarray(label).tolist() if hasattr(label, "__array__") else label
-        require(
-            isinstance(label, str | bytes | int | float | None),
-            f"{self._code} has a label that is a {type(label).__name__}. Give each image one name or number.",
-        )
-        return label_text(label)
+        several = label if isinstance(label, list | tuple | set | frozenset) else None
+        for part in [label] if several is None else several:
+            require(
+                isinstance(part, str | bytes | int | float | np.generic | None),
+                f"{self._code} has a label that is a {type(part).__name__}. Give each image one name or number, or a "
+                "list of them.",
+            )
+        if several is None:
+            return label_text(label)
+        return tuple(cell_text(int(part) if isinstance(part, bool) else part) for part in several)
 
 
 def _as_sample(item: Any) -> Sample[object]:

@@ -164,11 +164,11 @@ def test_wells_and_numbered_samples_are_no_bands(names, stored):
     ],
     ids=str,
 )
-def test_a_cell_of_several_labels_is_no_class(single, several, tmp_path, caplog):
+def test_a_cell_of_several_labels_is_no_class(single, several, tmp_path):
     write(tmp_path / "1.png", PHOTO)
     dataset = opened(write(tmp_path / "a.csv", "".join(f'1.png,"{x}"\n' for x in single + several).encode()))
     assert contents(dataset)[1] == single + [None] * len(several)
-    assert ("hold several classes" in caplog.text) == bool(several)
+    assert dataset.has_several_labels == bool(several)
 
 
 def test_labels_in_a_file_or_array_of_their_own(tmp_path):

@@ -4,9 +4,9 @@ import abc
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,13 @@ from jssl.errors import UsageError
 # Compared in lower case, and in this order.
 LABEL_NAMES = ("label", "labels", "class", "cls", "class_name", "category", "target", "targets", "fine_label", "y")
 LARGEST_FILE = 2**32
+
+
+class LabelLists(NamedTuple):
+    """Labels as they are written, for the images that have more or other ones than `Source.labels` can tell."""
+
+    lists: Sequence[Sequence[str]]  # Each of them once.
+    codes: np.ndarray  # For each image a position in `lists`, or -1 if `Source.labels` holds.
 
 
 class Source(abc.ABC):
@@ -53,6 +60,29 @@ class Source(abc.ABC):
         """What was ignored or assumed, for the log."""
         return []
 
+    @property
+    def label_lists(self) -> LabelLists | None:
+        """No part of `identity`."""
+        return None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The names of the values that it has for each image. They are no part of `identity`."""
+        return ()
+
+    @property
+    def mask_columns(self) -> tuple[str, ...]:
+        """Those of `columns` that name files of masks or depths."""
+        return ()
+
+    def column(self, name: str) -> Sequence[str]:
+        """One of `columns`, as text for each image."""
+        raise KeyError(name)
+
+    def path_of(self, cell: str) -> str:
+        """The file that a cell names."""
+        return str(Path(cell).expanduser().absolute())
+
     def __getstate__(self) -> dict[str, Any]:
         return without_cached(self)
 
@@ -84,12 +114,24 @@ def label_text(value: object) -> str | None:
 
 def choose_label(names: Iterable[str], wanted: str | None, where: object) -> str | None:
     """Which of a table's columns holds the labels."""
-    by_lower = {re.sub(r"[\s-]+", "_", name.strip().lower()): name for name in names}
+    by_lower = {_plain(name): name for name in names}
     if wanted is None:
         return next((by_lower[name] for name in LABEL_NAMES if name in by_lower), None)
-    if (found := by_lower.get(re.sub(r"[\s-]+", "_", wanted.strip().lower()))) is None:
+    if (found := by_lower.get(_plain(wanted))) is None:
         raise UsageError(f"data.label_column is {wanted!r}, but {where} has only: {', '.join(by_lower.values())}.")
     return found
+
+
+def find_column(names: Sequence[str], wanted: str) -> str | None:
+    """By its name in any case and spacing, or else by its number from 1."""
+    if wanted in names:
+        return wanted
+    numbered = names[int(wanted) - 1] if wanted.isdecimal() and 0 < int(wanted) <= len(names) else None
+    return next((name for name in names if _plain(name) == _plain(wanted)), numbered)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def read_file(path: str | Path, start: int = 0, size: int | None = None) -> bytes:

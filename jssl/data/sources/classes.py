@@ -8,6 +8,8 @@ from jssl.data.decode import SUFFIXES
 from jssl.data.sources.folder import suffix
 from jssl.data.sources.index import IndexBuilder, IndexedSource
 
+SEPARATORS = "|", ";", ",", "+", " "  # Between the labels of one cell.
+
 _AFFIX = r"(?:[ _.-]?(?:set|data|dataset|split|images?|imgs?|\d+))*"
 _TRAINING = re.compile(rf"(?:\w+[ _-])?train(?:ing|val)?{_AFFIX}", re.IGNORECASE)
 _HELD_OUT = re.compile(rf"(?:\w+[ _-])?(?:test(?:ing)?|val(?:id|idation)?|eval|dev|holdout){_AFFIX}", re.IGNORECASE)
@@ -54,20 +56,17 @@ def not_classes(names: Sequence[str], builder: IndexBuilder) -> set[str]:
     if names and all(suffix(name) in SUFFIXES for name in names):
         builder.notes.append(f"the labels name files, such as {names[0][:200]!r}, so they are no classes")
         return set(names)
-    found = {name for separator in ("|", ";", ",", "+", " ") for name in _joined(names, separator)}
-    if found:
-        builder.warnings.append(
-            f"{len(found):,} of the {len(names):,} different labels hold several classes, such as "
-            f"{min(found)[:200]!r}. An image can have only one, so those images count as unlabelled, and scoring "
-            "leaves them out. To keep each as a class of its own, join its parts with _."
-        )
-    return found
+    return {name for separator in SEPARATORS for name in joined_labels(names, separator)}
 
 
-def _joined(names: Sequence[str], separator: str) -> set[str]:
+def label_parts(name: str, separator: str) -> list[str]:
+    return [x for part in name.split(separator) if (x := part.strip(" []()'\""))]
+
+
+def joined_labels(names: Sequence[str], separator: str) -> set[str]:
     """`cloud|water` is two labels, but `Aves|Corvus`, `tench, Tinca tinca` and `polar bear` are one each. They are
     told apart by how their parts recur in the other labels."""
-    parts = {name: [x for part in name.split(separator) if (x := part.strip(" []()'\""))] for name in names}
+    parts = {name: label_parts(name, separator) for name in names}
     joined = {name: own for name, own in parts.items() if len(own) > 1}
     if not joined:
         return set()

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from jssl import files
-from jssl.data.sources.base import Source, sorted_classes, without_cached
+from jssl.data.sources.base import LabelLists, Source, sorted_classes, without_cached
 from jssl.data.sources.cache import cache_entry, write_once
 from jssl.errors import UsageError
 
@@ -42,6 +42,8 @@ class IndexBuilder:
         self._labels, self._places = array.array("i"), array.array("q")
         self._classes: dict[str | None, int] = {None: 0}
         self._renamed: list[str | None] = []
+        self._lists: dict[tuple[str, ...], int] = {}
+        self._list_codes = array.array("i")  # Up to the last entry that has a list.
         self._reported = time.monotonic()
 
     def __len__(self) -> int:
@@ -61,8 +63,14 @@ class IndexBuilder:
         else:
             self.stamps[os.fspath(path)] = [-1]  # A fault that may pass: no stamp equals this one.
 
-    def add(self, name: str, label: str | None = None, place: Sequence[int] = ()) -> None:
-        """`place` says where the bytes are, in as many numbers as the source needs."""
+    def add(
+        self, name: str, label: str | None = None, place: Sequence[int] = (), labels: Sequence[str] | None = None
+    ) -> None:
+        """`place` says where the bytes are, in as many numbers as the source needs. `labels` overrules `label`,
+        except in the index's identity."""
+        if labels is not None:
+            self._list_codes.extend(itertools.repeat(-1, len(self) - len(self._list_codes)))
+            self._list_codes.append(self._lists.setdefault(tuple(labels), len(self._lists)))
         self._names += name.encode("utf-8", "surrogateescape")
         self._ends.append(len(self._names))
         self._labels.append(self._classes.setdefault(label or None, len(self._classes)))
@@ -104,7 +112,12 @@ class IndexBuilder:
         digest = hashlib.sha256(json.dumps(classes).encode())
         for values in arrays.values():
             digest.update(values.data)
-        facts = {"classes": classes, "notes": self.notes, "warnings": self.warnings, "extra": self.extra}
+        facts: dict[str, object] = {"classes": classes, "notes": self.notes, "warnings": self.warnings}
+        facts["extra"] = self.extra
+        if self._lists:
+            codes = np.frombuffer(self._list_codes, np.int32)
+            arrays["lists"] = np.pad(codes, (0, len(self) - len(codes)), constant_values=-1)
+            facts |= {"lists": list(self._lists), "lists_digest": hashlib.sha256(codes.data).hexdigest()}
         text = json.dumps(facts | {"identity": digest.hexdigest()})
 
         def fill(folder: Path) -> None:
@@ -131,7 +144,7 @@ class Index:
 
     @functools.cached_property
     def arrays(self) -> dict[str, np.ndarray]:
-        keys = ("names", "ends", "labels", "places")
+        keys = ("names", "ends", "labels", "places", *(["lists"] if "lists" in self.facts else []))
         return {key: np.asarray(np.load(self._existing(f"{key}.npy"), mmap_mode="r")) for key in keys}
 
     @functools.cached_property
@@ -148,9 +161,10 @@ class Index:
         start, stop = self.arrays["ends"][index : index + 2]
         return self.arrays["names"][start:stop].tobytes().decode("utf-8", "surrogateescape")
 
-    def names(self) -> Iterator[str]:
+    def names(self, first: int = 0, step: int = 1) -> Iterator[str]:
         text, ends = self.arrays["names"].data, self.arrays["ends"].data
-        return (str(text[start:stop], "utf-8", "surrogateescape") for start, stop in itertools.pairwise(ends))
+        bounds = zip(ends[first::step], ends[first + 1 :: step], strict=False)
+        return (str(text[start:stop], "utf-8", "surrogateescape") for start, stop in bounds)
 
     def place(self, index: int) -> list[int]:
         return self.arrays["places"].reshape(len(self), -1)[index].tolist()
@@ -159,6 +173,22 @@ class Index:
         if not (path := self.folder / name).exists():
             raise UsageError(f"The data index {self.folder} was deleted while in use. Start again to rebuild it.")
         return path
+
+
+class Cells(Sequence[str]):
+    """One column of a table whose cells are the names of an index, row by row."""
+
+    def __init__(self, table: Index, column: int = 0, width: int = 1) -> None:
+        self._table, self._column, self._width = table, column, width
+
+    def __len__(self) -> int:
+        return len(self._table) // self._width
+
+    def __getitem__(self, row: int) -> str:  # type: ignore[override]
+        return self._table.name(range(len(self))[row] * self._width + self._column)
+
+    def __iter__(self) -> Iterator[str]:
+        return self._table.names(self._column, self._width)
 
 
 class IndexedSource(Source):
@@ -183,6 +213,11 @@ class IndexedSource(Source):
     @property
     def notes(self) -> list[str]:
         return self.index.facts["notes"]
+
+    @property
+    def label_lists(self) -> LabelLists | None:
+        lists = self.index.facts.get("lists")
+        return LabelLists(lists, self.index.arrays["lists"]) if lists else None
 
 
 class ShardedSource(IndexedSource):

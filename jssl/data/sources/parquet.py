@@ -2,20 +2,23 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jssl.data.config import DataConfig
 from jssl.data.decode.base import optional
+from jssl.data.sources import tables
 from jssl.data.sources.base import choose_label, label_text
-from jssl.data.sources.index import IndexBuilder, ShardedSource, cached_index
+from jssl.data.sources.index import Cells, IndexBuilder, ShardedSource, cached_index
 from jssl.data.unreadable import Unreadable
 from jssl.errors import UsageError
 
 _KEPT_BYTES = 2**28  # Of decoded row groups, in each worker.
+_HEAD_ROWS = 200
 
 
 class ParquetSource(ShardedSource):
@@ -29,6 +32,23 @@ class ParquetSource(ShardedSource):
         if not (content := value.get("bytes") if isinstance(value, dict) else value):
             raise Unreadable("the row holds no image bytes")
         return content
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.index.facts["extra"]["columns"])
+
+    def column(self, name: str) -> Sequence[str]:
+        """Numbered classes have their names, as labels do."""
+
+        def build(builder: IndexBuilder) -> None:
+            for path in self.index.facts["extra"]["shards"]:
+                builder.watch(path)
+                with optional("pyarrow.parquet", "Reading Parquet").ParquetFile(path) as file:
+                    has_it, names = name in file.schema_arrow.names, _class_names(file.schema_arrow, name)
+                    for (cell,) in _cells(file, [name]) if has_it else [("",)] * file.metadata.num_rows:
+                        builder.add(names.get(cell, cell))
+
+        return Cells(cached_index(("column", self.index.folder, name), build))
 
     @functools.cached_property
     def _row_group(self) -> Callable[[int, int], Any]:
@@ -53,8 +73,8 @@ def open_parquet(paths: Sequence[Path], config: DataConfig) -> ParquetSource:
 
 def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> None:
     parquet = optional("pyarrow.parquet", "Reading Parquet")
-    builder.extra.update(shards=list(map(os.fspath, paths)), largest_group=1)
-    total = 0
+    builder.extra.update(shards=list(map(os.fspath, paths)), largest_group=1, columns={})
+    total, found = 0, list[str]()
     for shard, path in enumerate(paths):
         builder.watch(path)
         try:
@@ -66,7 +86,14 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
             column = _image_column(schema, path)
             if builder.extra.setdefault("column", column) != column:
                 raise UsageError(f"{path} has other columns than {paths[0]}. Give them as separate sources.")
-            label_column = choose_label(schema.names, config.label_column, path)
+            others = [field.name for field in schema if not _holds_files(field.type)]
+            builder.extra["columns"] |= dict.fromkeys(others)
+            flags = tables.named_flags(others, config.label_column, path)
+            label_column = None if flags else choose_label(schema.names, config.label_column, path)
+            if not (label_column or shard):  # The first file settles it for all.
+                found = _flags(file, others, flags, path, builder)
+            flags = [] if label_column else [name for name in found if name in others]
+            marks = _cells(file, flags)
             names = _class_names(schema, label_column)
             labels = iter(file.read([label_column]).column(0).to_pylist() if label_column else ())
             first = len(builder)
@@ -75,32 +102,56 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
                 builder.extra["largest_group"] = max(builder.extra["largest_group"], facts.total_byte_size)
                 total += facts.total_byte_size
                 for row in range(facts.num_rows):
-                    label = label_text(next(labels, None))
-                    builder.add(f"row {len(builder) - first}", names.get(label, label), (shard, group, row))
+                    label = label_text(value := next(labels, None))
+                    several = tables.flagged(flags, next(marks), writes_no=True) if flags else None
+                    if isinstance(value, list):
+                        several = [names.get(text, text) for text in map(tables.cell_text, value)]
+                    elif value == "":
+                        several = tables.BLANK
+                    builder.add(f"row {len(builder) - first}", names.get(label, label), (shard, group, row), several)
     if total > _KEPT_BYTES:
         builder.notes.append("each image costs a whole row group to read; `jssl pack` makes a much faster copy")
 
 
-def _image_column(schema: Any, path: Path) -> str:
+def _cells(file: Any, names: list[str]) -> Iterator[tuple[str, ...]]:
+    for batch in file.iter_batches(1024, columns=names) if names else ():
+        yield from zip(*(map(tables.cell_text, batch.column(name).to_pylist()) for name in names), strict=True)
+
+
+def _flags(file: Any, others: list[str], named: list[str], path: Path, builder: IndexBuilder) -> list[str]:
+    """The 0/1 columns that stand for a class each."""
+    rows = list(itertools.islice(_cells(file, named or others), _HEAD_ROWS))
+    head = dict(zip(named or others, zip(*rows, strict=True), strict=False))
+    if named:
+        tables.require_flags(head, path)
+    flags = named or tables.find_flags(head)
+    builder.notes += [tables.flags_note(flags)] if flags else []
+    return flags
+
+
+def _holds_files(kind: Any) -> bool:
     types = optional("pyarrow.types", "Reading Parquet")
+    if types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return types.is_binary(kind) or types.is_large_binary(kind)
 
-    def holds_files(kind: Any) -> bool:
-        if types.is_struct(kind):
-            return kind.get_field_index("bytes") >= 0
-        return types.is_binary(kind) or types.is_large_binary(kind)
 
-    found = [field.name for field in schema if holds_files(field.type)]
+def _image_column(schema: Any, path: Path) -> str:
+    found = [field.name for field in schema if _holds_files(field.type)]
     if not found:
         raise UsageError(
             f"{path} has no column of image bytes among: {', '.join(schema.names)}. Save it with the images embedded."
         )
+    found = [name for name in found if not tables.MASK_HEADER.fullmatch(name)] or found
     return next((name for name in found if name.lower() in ("image", "img", "jpg", "png")), found[0])
 
 
 def _class_names(schema: Any, column: str | None) -> dict[str | None, str]:
     """The hub keeps the names of numbered classes in the file's metadata."""
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # Of a list's items.
+        names = feature["names"]
         if len(set(names)) == len(names):  # Equal names would merge their classes.
             return {str(number): str(name) for number, name in enumerate(names)}
     return {}

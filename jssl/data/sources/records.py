@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pb2, message, message_factory, text_forma
 from jssl.data.config import DataConfig
 from jssl.data.decode import sniff
 from jssl.data.sources.base import choose_label, label_text
-from jssl.data.sources.index import IndexBuilder, ShardedSource, cached_index
+from jssl.data.sources.index import Cells, IndexBuilder, ShardedSource, cached_index
 from jssl.data.unreadable import Unreadable
 from jssl.errors import UsageError, require
 
@@ -35,6 +35,20 @@ class RecordSource(ShardedSource):
             raise Unreadable(str(error)) from error
         return _unwrap(content)[0]
 
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.index.facts["extra"]["columns"])
+
+    def column(self, name: str) -> Sequence[str]:
+        def build(builder: IndexBuilder) -> None:
+            for path in map(Path, self.index.facts["extra"]["shards"]):
+                builder.watch(entries_path(path))
+                cells = _packed(path).get("columns", {}).get(name)
+                for cell in cells or [""] * _open_reader(path).num_records():
+                    builder.add(cell)
+
+        return Cells(cached_index(("column", self.index.folder, name), build))
+
     @functools.cached_property
     def _reader(self) -> Callable[[int], Any]:
         return functools.lru_cache(_OPEN_SHARDS)(lambda shard: _open_reader(self.shard(shard)))
@@ -42,14 +56,17 @@ class RecordSource(ShardedSource):
 
 def open_records(paths: Sequence[Path], config: DataConfig) -> RecordSource:
     def build(builder: IndexBuilder) -> None:
-        builder.extra["shards"] = list(map(os.fspath, paths))
+        builder.extra.update(shards=list(map(os.fspath, paths)), columns={})
         for shard, path in enumerate(paths):
             builder.watch(path)
             builder.watch(entries_path(path))
             try:
-                for number, (name, label) in enumerate(_entries(path, config)):
-                    builder.add(name, label, (shard, number))
-            except (RuntimeError, ValueError, KeyError, TypeError) as error:
+                packed = _packed(path)
+                lists = packed.get("label_sets")
+                builder.extra["columns"] |= dict.fromkeys(packed.get("columns", ()))
+                for number, (name, label) in enumerate(_entries(path, packed, config)):
+                    builder.add(name, label, (shard, number), lists[number] if lists else None)
+            except (RuntimeError, ValueError, LookupError, TypeError) as error:
                 raise UsageError(
                     f"{path} is not a whole ArrayRecord shard ({error}). Copy or pack it again."
                 ) from error
@@ -101,11 +118,15 @@ def _open_reader(path: str | Path) -> Any:
     return reader
 
 
-def _entries(path: Path, config: DataConfig) -> Iterator[tuple[str, str | None]]:
+def _packed(shard: Path) -> dict[str, Any]:
+    """What `jssl pack` wrote beside a shard. Others have nothing there."""
+    return json.loads(entries_path(shard).read_text()) if entries_path(shard).is_file() else {}
+
+
+def _entries(path: Path, entries: dict[str, Any], config: DataConfig) -> Iterator[tuple[str, str | None]]:
     reader = _open_reader(path)
     count = reader.num_records()
     if entries_path(path).is_file():
-        entries = json.loads(entries_path(path).read_text())
         if len(entries["names"]) != count:
             raise ValueError(f"it has {count} records, but {len(entries['names'])} names")
         yield from zip(entries["names"], entries["labels"], strict=True)

@@ -1,0 +1,185 @@
+"""Several labels an image: how sources spell them, and the classes that they come to. C classes."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jssl.data.decode import SUFFIXES
+from jssl.data.sources import lists, tables
+from jssl.data.sources.base import Source, sorted_classes, without_cached
+from jssl.data.sources.classes import SEPARATORS, joined_labels, label_parts
+from jssl.data.sources.folder import suffix
+
+Names = tuple[str, ...]
+
+_MOST_EXAMINED = 2**18  # More different cells than this are likelier captions, and are split only when asked.
+
+
+class SingleLabels(NamedTuple):
+    classes: Names
+    labels: np.ndarray  # Positions in `classes`, or -1.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LabelSets:
+    """The classes that each image shows. It may show none, which differs from not having been labelled."""
+
+    classes: Names
+    sets: Sequence[Names]
+    codes: np.ndarray  # For each image a position in `sets`, or -1 if it has not been labelled.
+    is_several: bool = True  # False: one class an image says as much.
+
+    @classmethod
+    def of(cls, sets: Sequence[Iterable[str] | None], codes: np.ndarray, is_several: bool = True) -> "LabelSets":
+        """`sets` may repeat, be unused, or be None for no labels yet."""
+        distinct: dict[Names, int] = {}
+        table = np.full(len(sets) + 1, -1, np.int32)
+        for code in np.flatnonzero(np.bincount(codes + 1)[1:]):
+            if (own := sets[code]) is not None:
+                table[code] = distinct.setdefault(tuple(sorted(set(own))), len(distinct))
+        return cls(sorted_classes(set(itertools.chain(*distinct))), list(distinct), table[codes], is_several)
+
+    @classmethod
+    def joined(cls, parts: Sequence["LabelSets"]) -> "LabelSets":
+        starts = itertools.accumulate((len(part.sets) for part in parts), initial=0)
+        codes = [np.where(part.codes < 0, -1, part.codes + start) for part, start in zip(parts, starts, strict=False)]
+        sets = [own for part in parts for own in part.sets]
+        return cls.of(sets, np.concatenate(codes), any(part.is_several for part in parts))
+
+    def only(self, images: np.ndarray) -> "LabelSets":
+        return self.of(self.sets, self.codes[images], self.is_several)
+
+    def split_like(self, other: Collection[str]) -> "LabelSets":
+        """Splits the labels that are made of another set's classes: a small set may not show that they are several."""
+        known = set(other)
+
+        def parts(name: str) -> list[str]:
+            for separator in () if name in known else SEPARATORS:
+                own = label_parts(name, separator)
+                if own and (known.intersection(own) if separator in "|;" else known.issuperset(own)):
+                    return own
+            return [name]
+
+        table = {name: parts(name) for name in self.classes}
+        return self.of([[part for name in own for part in table[name]] for own in self.sets], self.codes)
+
+    def among(self, classes: Sequence[str]) -> "LabelSets":
+        """With these classes, and without the labels that are not among them."""
+        return dataclasses.replace(self, classes=tuple(classes))
+
+    def positions(self, images: Any) -> np.ndarray:
+        """[..., the most labels of an image]: each image's classes, and then C."""
+        return self._table[self.codes[images]]
+
+    def marks(self, images: np.ndarray) -> np.ndarray:
+        """[images, C]: whether each image shows each class."""
+        marks = np.zeros((len(images), len(self.classes) + 1), bool)
+        np.put_along_axis(marks, self.positions(images), True, 1)
+        return marks[:, :-1]
+
+    def singles(self) -> SingleLabels:
+        """For sets that are not `is_several`."""
+        return SingleLabels(
+            self.classes, np.where(self._table[:, 0] < len(self.classes), self._table[:, 0], -1)[self.codes]
+        )
+
+    @functools.cached_property
+    def _table(self) -> np.ndarray:
+        position = {name: i for i, name in enumerate(self.classes)}
+        table = np.full((len(self.sets) + 1, max(map(len, [*self.sets, "1"]))), len(position), np.int32)
+        for row, own in zip(table, self.sets, strict=False):
+            row[: len(own)] = [position.get(name, len(position)) for name in own]
+        return table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_cached(self)
+
+
+def has_lists(source: Source) -> bool:
+    given = source.label_lists
+    return given is not None and any(tuple(own) != tables.BLANK for own in given.lists)
+
+
+def says_more(source: Source) -> bool:
+    """Whether a source's labels are other than `source.labels` has them. It does not go through the images."""
+    return has_lists(source) or _separator(source.classes, False) is not None
+
+
+def read(source: Source, is_certain: bool) -> LabelSets:
+    """The labels of a source as it was listed, before anything was left out of it."""
+    written: list[Sequence[str]] = [[name] for name in source.classes]
+    codes = source.labels
+    if given := source.label_lists:
+        codes = np.where(given.codes < 0, codes, given.codes + len(written))
+        written += given.lists
+    used = np.flatnonzero(np.bincount(codes + 1)[1:]).tolist()
+    blank = {code for code in used if tuple(written[code]) == tables.BLANK}
+    cells = {code: written[code] for code in used if code not in blank}
+    if all(len(own) < 2 for own in cells.values()):
+        names = [own[0] for own in cells.values() if own]
+        if names and _name_files(names):
+            cells = {}
+        elif separator := _separator(names, is_certain):
+            cells = {code: _split(own[0], separator) if own else own for code, own in cells.items()}
+    sets = _as_classes(cells)
+    is_several = any(len(own) != 1 for own in sets.values())
+    return LabelSets.of([[] if code in blank else sets.get(code) for code in range(len(written))], codes, is_several)
+
+
+def split_cells(cells: Sequence[str]) -> list[list[str] | None]:
+    """The classes in each of a column's different cells, which may hold several. None: it has not been labelled."""
+    known = [cell for cell in cells if cell]
+    separator = _separator(known, True) or "|"
+    sets = _as_classes({i: _split(cell, separator) if cell else [] for i, cell in enumerate(cells)})
+    return list(map(sets.get, range(len(cells))))
+
+
+def _split(cell: str, separator: str) -> list[str]:
+    """Brackets and quotes are stripped from lists, and are otherwise part of a name, as in `mouse (animal)`."""
+    if cell[0] + cell[-1] in ("[]", "()"):
+        return label_parts(cell, separator)
+    return list(filter(None, map(str.strip, cell.split(separator))))
+
+
+def _as_classes(cells: dict[int, Sequence[str]]) -> dict[int, list[str]]:
+    """Leaves out the lists that only say that there is no label yet. Lists of 0 and 1 mark classes by position."""
+    texts = list({text for own in cells.values() for text in own})
+    name_of = dict(zip(texts, lists.class_names([unicodedata.normalize("NFC", x) for x in texts]), strict=True))
+    sets = {code: [name for text in own if (name := name_of[text])] for code, own in cells.items()}
+    sets = {code: own for code, own in sets.items() if own or not cells[code]}
+    lengths = {len(own) for own in sets.values() if own}
+    if len(lengths) == 1 and lengths != {1} and {"0", "1", None}.issuperset(name_of.values()):
+        return {code: [str(i) for i, mark in enumerate(own) if mark == "1"] for code, own in sets.items()}
+    return sets
+
+
+def _name_files(names: Sequence[str]) -> bool:
+    return all(suffix(name) in SUFFIXES for name in names)
+
+
+def _separator(names: Sequence[str], is_certain: bool) -> str | None:
+    """What stands between the labels of a cell, if any cell has several."""
+    if (len(names) > _MOST_EXAMINED and not is_certain) or _name_files(names):
+        return None
+    text = "\n".join(names)
+    for separator in filter(text.__contains__, SEPARATORS):
+        if (is_certain and separator in "|;,") or joined_labels(names, separator):
+            return separator
+        if separator == "|" and _are_crossed(names):
+            return separator
+    return None
+
+
+def _are_crossed(names: Sequence[str]) -> bool:
+    """`red|circle` beside `blue|circle` is no path through a tree of classes, as `Aves|Corvus` is."""
+    parents = collections.defaultdict(set)
+    for name in names:
+        for parent, part in itertools.pairwise(label_parts(name, "|")):
+            parents[part].add(parent)
+    return 2 * sum(len(own) > 1 for own in parents.values()) >= len(parents) > 0
