@@ -100,7 +100,7 @@ class Optimizer:
         return [path for path, layers in self.layers.items() if not all(layer.frozen for layer in layers)]
 
     def split(self, params: Tree) -> tuple[Flat, Flat]:
-        """The trainable and the frozen parameters."""
+        """The trainable and the frozen parameters. `layers` may list more frozen ones, which are not in `params`."""
         frozen = trees.flatten(params)
         return {path: frozen.pop(path) for path in self.trainable}, frozen
 

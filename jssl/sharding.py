@@ -79,7 +79,7 @@ def split_axis(spec: P, ndim: int) -> int | None:
 
 @struct.dataclass
 class Shard:
-    """One device's float32 part of a matrix, inside `shard_map`. `gather` turns it into the matrix."""
+    """One device's part of a matrix, inside `shard_map`. `gather` turns it into the matrix."""
 
     value: jax.Array
     axis: int | None = struct.field(pytree_node=False)

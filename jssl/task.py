@@ -121,6 +121,8 @@ class Weights:
     # From the flat state's shapes, sliceable tensors that replace random weights.
     initial: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda shapes: {}
     constants: tuple[str, ...] = ()  # Patterns, such as `aux.encoder`, of what training never changes.
+    # Of the initial weights of those constants that the state holds rounded, so that its own bits cannot identify them.
+    checksums: Callable[[], dict[str, str]] | None = None
     unused: tuple[str, ...] = ()  # Patterns of `unit.path` for parameters that are meant to get no gradient.
     moved: Mapping[str, str] = dataclasses.field(default_factory=dict)  # From a prefix to that in older checkpoints.
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ Tree = Any
 
 # Leaves below a node of this name hold all of a network's blocks, stacked on their first axis.
 STACK = "blocks"
+# A stack may be cut into parts, each named after its first block: `blocks.from0` and `blocks.from22`.
+_PART = re.compile(rf"(?<![^.]){STACK}\.from(\d+)(?![^.])")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -47,7 +50,28 @@ def layer_paths(path: str, shape: tuple[int, ...]) -> list[str]:
     """The names that patterns see: `blocks.0.norm1.scale`, `blocks.1.norm1.scale`, ... for a stacked leaf."""
     if not is_stacked(path):
         return [path]
-    return [path.replace(f"{STACK}.", f"{STACK}.{index}.", 1) for index in range(shape[0])]
+    whole, first = whole_path(path), first_block(path)
+    return [whole.replace(f"{STACK}.", f"{STACK}.{first + index}.", 1) for index in range(shape[0])]
+
+
+def part_path(path: str, first: int) -> str:
+    """A stacked leaf's path in the part that begins with block `first`."""
+    return path.replace(f"{STACK}.", f"{STACK}.from{first}.", 1)
+
+
+def whole_path(path: str) -> str:
+    """The inverse of `part_path`. Other paths stay as they are."""
+    return _PART.sub(STACK, path)
+
+
+def first_block(path: str) -> int:
+    return int(found[1]) if (found := _PART.search(path)) else 0
+
+
+def parts(stack: Mapping[str, Tree]) -> dict[int, Tree]:
+    """A stack's parts by their first block, in order. Empty if it is in one piece."""
+    paths = {f"{STACK}.{name}": part for name, part in stack.items()}
+    return {first_block(path): paths[path] for path in sorted(filter(_PART.match, paths), key=first_block)}
 
 
 def matches(path: str, patterns: Iterable[str]) -> bool:

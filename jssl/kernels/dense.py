@@ -32,18 +32,39 @@ def broadcast(weight: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> ja
 
 
 @struct.dataclass
+class Adapter:
+    """drop(before(x))·a·b, of rank R. It is kept apart from its layer's kernel, in which bf16 would round it away."""
+
+    a_IR: jax.Array  # Both in float32.
+    b_RO: jax.Array
+    before: Affine | None = None
+    kept_TI: jax.Array | None = None  # Dropout's mask.
+
+    def __call__(self, x_TI: jax.Array) -> jax.Array:
+        dtype, a_IR, before = x_TI.dtype, self.a_IR, self.before
+        if self.kept_TI is not None:
+            x_TI, before = jnp.where(self.kept_TI, before(x_TI) if before else x_TI, 0), None
+        low_TR = x_TI @ (before.scale[:, None] * a_IR if before else a_IR).astype(dtype)
+        if before and before.shift is not None:
+            low_TR += broadcast((before.shift[:, None] * a_IR).sum(0), low_TR.shape, dtype)
+        return low_TR @ self.b_RO.astype(dtype)
+
+
+@struct.dataclass
 class Dense:
-    """(before(x)·kernel + bias) * after. T tokens, I inputs, O outputs."""
+    """(before(x)·kernel + adapter(before(x)) + bias) * after. T tokens, I inputs, O outputs."""
 
     kernel: jax.Array  # In the compute dtype.
     bias: jax.Array | None = None
     before: Affine | None = None
     after: jax.Array | None = None
     use_fp8: bool = struct.field(pytree_node=False, default=False)
+    adapter: Adapter | None = None
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x_TI = self.rows(x)
         y_TO = fp8.matmul(x_TI, self.kernel) if self.use_fp8 else x_TI @ self.kernel
+        y_TO = y_TO if self.adapter is None else y_TO + self.adapter(x_TI)
         return self.finish(y_TO).reshape(*x.shape[:-1], y_TO.shape[1])
 
     def rows(self, x: jax.Array) -> jax.Array:

@@ -48,7 +48,7 @@ def _suits(dtype: DTypeLike, ups: Sequence[Dense], down: Dense) -> bool:
     width, hidden = ups[0].kernel.shape
     if len(ups) == 1 and dtype == jnp.float16:  # Its GELU needs erf, which Triton lacks.
         return False
-    if any(up.use_fp8 != down.use_fp8 for up in ups):
+    if any(layer.use_fp8 != down.use_fp8 or layer.adapter is not None for layer in (*ups, down)):
         return False
     if down.use_fp8:
         return dtype != jnp.float32 and hidden <= fp8_feed_forward.MOST_HIDDEN

@@ -8,8 +8,8 @@ from jssl.models.vit import ViT
 Backbone = ViT | ConvNeXt
 
 
-def make_backbone(config: BackboneConfig, compute: Compute) -> Backbone:
-    return ConvNeXt(config, compute) if config.is_convnext else ViT(config, compute)
+def make_backbone(config: BackboneConfig, compute: Compute, lora_dropout: float = 0.0) -> Backbone:
+    return ConvNeXt(config, compute) if config.is_convnext else ViT(config, compute, lora_dropout)
 
 
 def n_layers(config: BackboneConfig) -> int:

@@ -6,6 +6,7 @@ It is pre-norm (Dosovitskiy et al., 2021), with LayerScale (Touvron et al., 2021
 G groups, B images in a group, K of them kept by stochastic depth, N tokens, D width, e half a head.
 """
 
+import dataclasses
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -53,6 +54,28 @@ def run_block(config: BackboneConfig, compute: Compute, weights: Layers, x: jax.
     with jax.named_scope("mlp"):
         x, chosen = _choose(config, compute, x, kept2)
         return _add(x, feed_forward(compute, chosen, weights.ups, weights.down), kept2)
+
+
+def with_dropout(weights: Layers, rate: float, keys_G2: jax.Array, x_GBND: jax.Array, own: BlockInputs) -> Layers:
+    """The layers for these tokens, whose adapters each drop their own share of the inputs."""
+    images = x_GBND.shape[1] if own.kept_G2K is None else own.kept_G2K.shape[-1]
+
+    def dropping(index: int, layer: Dense) -> Dense:
+        if (adapter := layer.adapter) is None:
+            return layer
+
+        def of_group(key: jax.Array) -> jax.Array:
+            # Without the padding, which depends on the hardware.
+            shape = images, own.length, len(layer.kernel)
+            kept = jax.random.bernoulli(jax.random.fold_in(key, index), 1 - rate, shape)
+            return jnp.pad(kept, ((0, 0), (0, x_GBND.shape[2] - own.length), (0, 0)))
+
+        kept_TI = jax.lax.collapse(jax.vmap(of_group)(jax.random.wrap_key_data(keys_G2)), 0, 3)
+        adapter = dataclasses.replace(adapter, a_IR=adapter.a_IR / (1 - rate), kept_TI=kept_TI)
+        return dataclasses.replace(layer, adapter=adapter)
+
+    ups = [dropping(3 + index, up) for index, up in enumerate(weights.ups)]
+    return Layers(dropping(0, weights.qkv), dropping(1, weights.proj), ups, dropping(2, weights.down))
 
 
 def _choose(

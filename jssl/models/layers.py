@@ -6,11 +6,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jssl.kernels.dense import Affine, Dense
+from jssl.kernels.dense import Adapter, Affine, Dense
 from jssl.kernels.norm import standardize
 
 # The reference cuts its normal at ±2 absolute, which is 100 standard deviations: no cut in effect.
 normal_init = nn.initializers.normal(0.02)
+# A Linear that is given these beside its kernel adds scale · x·a·b to its output.
+LORA_A, LORA_B, LORA_SCALE = "lora_a", "lora_b", "lora_scale"
 
 
 class Linear(nn.Module):
@@ -41,8 +43,17 @@ class Linear(nn.Module):
             bias *= bias_mask
         # fp8's scales are defined on the plain factors, and a LayerScale of 1e-5 would underflow a float16 kernel.
         if x.size >= kernel.size and not self.use_fp8 and dtype != jnp.float16:
-            (kernel, bias), before, after = _fold(kernel, bias, before, after), None, None
-        return Dense(kernel.astype(dtype), bias, before, after, self.use_fp8)
+            kernel, bias = _fold(kernel, bias, before, after)
+            return Dense(kernel.astype(dtype), bias, adapter=self._adapter(before, after))
+        return Dense(kernel.astype(dtype), bias, before, after, self.use_fp8, self._adapter(None, None))
+
+    @nn.nowrap
+    def _adapter(self, before: Affine | None, after: jax.Array | None) -> Adapter | None:
+        """It applies for itself what has been folded into the kernel."""
+        if not self.has_variable("params", LORA_A):
+            return None
+        a_IR, b_RO, scale = (self.get_variable("params", name) for name in (LORA_A, LORA_B, LORA_SCALE))
+        return Adapter(a_IR, b_RO * (scale if after is None else scale * after[None]), before)
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)

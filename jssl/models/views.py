@@ -17,6 +17,7 @@ class Draws(NamedTuple):
     shift_LG2: jax.Array | None = None  # RoPE coordinates (y, x) become (c + shift) * scale.
     scale_LG2: jax.Array | None = None
     weight_LGB: jax.Array | None = None  # ConvNeXt's drop path: 0 for a skipped block, else 1 / its chance to run.
+    dropout_LG2: jax.Array | None = None  # The bits of the keys of the adapters' dropout.
 
 
 @struct.dataclass

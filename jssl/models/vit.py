@@ -1,10 +1,11 @@
 """The vision transformer of DINOv3 (Siméoni et al., 2025) and DINOv2, with registers (Darcet et al., 2024).
 
 G groups, B images in a group, N tokens, P patches, D width, L blocks. Parameters carry the reference's names, with
-all blocks stacked on a leading axis.
+all blocks stacked on a leading axis. The stack may come in parts, as `trees.parts` finds them.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from jssl.compute import Compute
 from jssl.kernels import self_attention
 from jssl.kernels.dense import broadcast
 from jssl.models import layers, rope
-from jssl.models.block import Block, BlockInputs, make_norm, run_block
+from jssl.models.block import Block, BlockInputs, make_norm, run_block, with_dropout
 from jssl.models.config import BackboneConfig
 from jssl.models.resize import resize_grid
 from jssl.models.views import Draws, Features, View, pick
@@ -58,6 +59,7 @@ class PatchEmbedding(nn.Module):
 class ViT(nn.Module):
     config: BackboneConfig
     compute: Compute = Compute()
+    lora_dropout: float = 0.0
 
     def setup(self) -> None:
         config, width = self.config, self.config.width
@@ -117,6 +119,7 @@ class ViT(nn.Module):
                 kept if config.drop_path_rate else None,
                 shifts * shift if shift else None,
                 scales if jitter or rescale else None,
+                dropout_LG2=jax.random.key_data(jax.random.split(keys[2], depth)) if self.lora_dropout else None,
             )
 
         return jax.vmap(draw_group, out_axes=1)(keys_G)
@@ -165,7 +168,18 @@ class ViT(nn.Module):
         return jax.lax.optimization_barrier((jnp.pad(sin, widths), jnp.pad(cos, widths, constant_values=1)))
 
     def _run_blocks(self, xs: list[jax.Array], views: Sequence[View], start: int, stop: int) -> list[jax.Array]:
-        stack = jax.tree.map(lambda x: x[start:stop], (self.stack.value, [view.draws for view in views]))
+        parts = trees.parts(self.stack.value) or {0: self.stack.value}
+        for first, end in itertools.pairwise([*parts, self.config.n_blocks]):
+            if (low := max(first, start)) < (high := min(end, stop)):
+                draws = [view.draws for view in views]
+                stack = _blocks(parts[first], low - first, high - first), _blocks(draws, low, high)
+                xs = self._run_stack(xs, views, stack, high - low, is_last=high == stop)
+        return xs
+
+    @nn.nowrap
+    def _run_stack(
+        self, xs: list[jax.Array], views: Sequence[View], stack: Layer, count: int, is_last: bool
+    ) -> list[jax.Array]:
         images = [
             x.shape[1] if d.kept_LG2K is None else d.kept_LG2K.shape[-1] for x, d in zip(xs, stack[1], strict=True)
         ]
@@ -186,7 +200,9 @@ class ViT(nn.Module):
                 if last and self._narrows(view):
                     inputs = inputs._replace(narrow=functools.partial(self._narrow, view))
                 with jax.named_scope("Block"):
-                    outputs.append(run_block(self.config, self.compute, weights, x, inputs))
+                    keys = drawn.dropout_LG2
+                    own = weights if keys is None else with_dropout(weights, self.lora_dropout, keys, x, inputs)
+                    outputs.append(run_block(self.config, self.compute, own, x, inputs))
             return outputs, None
 
         def with_remat(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -197,12 +213,14 @@ class ViT(nn.Module):
         if self.compute.scan:
             return jax.lax.scan(with_remat(run), xs, stack)[0]
         leaves, structure = jax.tree.flatten(stack)
-        runs = [jax.jit(with_remat(run))] * (stop - start)  # Traced and differentiated once, then repeated.
-        if any(map(self._narrows, views)):
+        runs = [jax.jit(with_remat(run))] * count  # Traced and differentiated once, then repeated.
+        if is_last and any(map(self._narrows, views)):
             runs[-1] = jax.jit(with_remat(functools.partial(run, last=True)))
         blocks = [list(jax.tree.unflatten(structure, layer)) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+        # Waiting for the gradients of frozen weights would have them computed.
+        summed = [] if trees.parts(self.stack.value) else blocks
         for index, function in enumerate(runs):
-            for later in blocks[index + _SUM_LAG : index + _SUM_LAG + 1]:
+            for later in summed[index + _SUM_LAG : index + _SUM_LAG + 1]:
                 xs, later[0] = sharding.sum_before(xs, later[0])
             xs, _ = function(xs, tuple(blocks[index]))
         return xs
@@ -210,8 +228,9 @@ class ViT(nn.Module):
     @nn.nowrap
     def _narrows(self, view: View) -> bool:
         """Whether the last block's projection and feed-forward layer run only on the tokens that will be used. A scan
-        has one body for all blocks, and stochastic depth needs as many tokens from every image."""
-        if view.picks_GM is None or self.compute.scan:
+        has one body for all blocks, stochastic depth needs as many tokens from every image, and dropout is drawn for
+        all tokens."""
+        if view.picks_GM is None or self.compute.scan or view.draws.dropout_LG2 is not None:
             return False
         return not view.picks_GM.size or view.draws.kept_LG2K is None
 
@@ -240,3 +259,7 @@ class ViT(nn.Module):
                 prefix_norm = self.local_cls_norm
             prefix, patches = prefix_norm(prefix), self.norm(patches)
         return Features(prefix[..., 0, :], prefix[..., 1:, :], patches)
+
+
+def _blocks(stack: Tree, start: int, stop: int) -> Tree:
+    return jax.tree.map(lambda x: x[start:stop], stack)

@@ -12,6 +12,7 @@ from jssl.task import Inputs, TaskKind
 
 # Keys that name inputs, and the values that name none. A config need not have them.
 NO_EVALUATION: dict[str, Any] = {"evaluation.train_path": "", "evaluation.val_path": "", "evaluation.sets": {}}
+NO_EVALUATION |= {"evaluation.dense_train_path": "", "evaluation.dense_val_path": ""}
 _NO_DATA: dict[str, Any] = {"data.path": "", "data.weights": None}
 _NO_TEACHER: dict[str, Any] = {"distillation.checkpoint_path": None}
 

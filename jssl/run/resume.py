@@ -15,7 +15,7 @@ from jssl.config import schema
 from jssl.config.run import RunConfig
 from jssl.errors import UsageError, require
 from jssl.task import Inputs, TaskKind, TrainState
-from jssl.trainer import checkpoint, retention, saver, workdir
+from jssl.trainer import checkpoint, cluster, retention, saver, workdir
 from jssl.trainer.program import Program, flat_state
 
 logger = logging.getLogger(__name__)
@@ -116,7 +116,8 @@ def check_changes(kind: TaskKind, origin: Origin, program: Program) -> None:
     fixed = [k for k in changes if trees.matches(k, fixed_keys) and not trees.matches(k, kind.free_keys)]
     before = origin.metadata["data"]
     if config.mode == "train" and inputs.fingerprint not in (None, before["fingerprint"]):
-        changes["data"] = f"data: the images have changed (there were {before['images']}, there are {inputs.n_images})"
+        counts = f"there were {before['images']}, there are {inputs.n_images}"
+        changes["data"] = f"data: the images have changed ({counts}), or the fields that the run reads"
         fixed.append("data")
     refused = [key for key in fixed if not trees.matches(key, config.checkpointing.allow_changes)]
     if refused:
@@ -174,10 +175,12 @@ def digests(program: Program, state: TrainState, paths: list[str]) -> dict[str, 
             x = (x ^ (x >> 15)) * jnp.uint32(0x2C1B3C6D) + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
         return jnp.stack([x.sum(), ((x ^ (x >> 13)) * jnp.uint32(0x297A2D39)).sum()])
 
-    flat = flat_state(state)
+    flat, of_sources = flat_state(state), program.task.weights.checksums
+    known = cluster.on_first_process(of_sources) if of_sources else {}
+    own = {path: flat[path] for path in paths if path not in known}
     function = jax.jit(functools.partial(jax.tree.map, digest), out_shardings=sharding.replicated(program.layout.mesh))
-    sums = jax.device_get(function({path: flat[path] for path in paths})) if paths else {}
-    return {path: "{:08x}{:08x}".format(*pair) for path, pair in sums.items()}
+    sums = jax.device_get(function(own)) if own else {}
+    return {path: known.get(path) or "{:08x}{:08x}".format(*sums[path]) for path in paths}
 
 
 def _stored_path(path: str, saved: Mapping[str, Any], moved: Mapping[str, str]) -> str:

@@ -17,7 +17,7 @@ from jssl.config.schema import section, settings
 from jssl.errors import require
 from jssl.models.backbone import make_backbone
 from jssl.task import Clock, Group, Inputs, Losses, Objective, Params, Task, TaskKind, Update, Weights
-from jssl.tasks.encoder import baselines, checked, initial, rates, results
+from jssl.tasks.encoder import baselines, checked, initial, light, rates, results
 from jssl.tasks.encoder.config import CosineOptimConfig, EncoderConfig
 from jssl.tasks.encoder.images import Images
 from jssl.trees import Tree
@@ -70,7 +70,8 @@ def _build(
     n_devices: int,
 ) -> Task:
     spec = initial.model_spec(config, start.pixels)
-    module, feed, specs = make_backbone(spec.backbone, compute), images.feed(config, spec, config.masks), {UNIT: spec}
+    module = make_backbone(spec.backbone, compute, config.student.lora_dropout)
+    feed, specs = images.feed(config, spec, config.masks), {UNIT: spec}
     method = checked.make(code, api.Method, api.Backbone(module), config.custom_task.options)
 
     def init(key: jax.Array) -> tuple[Params, Tree]:
@@ -108,7 +109,8 @@ def _build(
         exporter=results.exporter(specs),
         hooks=results.hooks(config, feed, is_adapted=start.weights is not None),
     )
-    return baselines.added(task, specs, images, config, known)
+    task = baselines.added(task, specs, images, config, known)
+    return light.applied(task, {UNIT: light.Unit(config.student, start)}, compute)
 
 
 CUSTOM = TaskKind(

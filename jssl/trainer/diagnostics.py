@@ -46,7 +46,7 @@ def log_summary(program: Program) -> None:
         for path, layers in optimizer.layers.items():
             for layer in layers:
                 groups[path.partition(".")[0], layer.rules, layer.frozen].append(layer)
-        total = trees.count(program.shapes.params[unit])
+        total = sum(layer.size for layers in groups.values() for layer in layers)
         frozen = sum(layer.size for layers in groups.values() for layer in layers if layer.frozen)
         lines = [
             f"{unit}: {short_count(total)} parameters, {short_count(frozen)} of them frozen.",

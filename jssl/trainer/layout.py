@@ -128,7 +128,10 @@ def _exchange(reason: str | None) -> list[str | None]:
     return cluster.exchange(reason)
 
 
-def make_layout(config: RunConfig, hardware: Hardware, compute: Compute, state_bytes: int) -> Layout:
+def make_layout(
+    config: RunConfig, hardware: Hardware, compute: Compute, state_bytes: int, rounded_bytes: int = 0
+) -> Layout:
+    """`rounded_bytes` is the part of the state that is in half precision already."""
     train, count, memory = config.train, len(hardware.devices), hardware.memory or np.inf
     fsdp = config.sharding.fsdp or next(
         size
@@ -140,7 +143,7 @@ def make_layout(config: RunConfig, hardware: Hardware, compute: Compute, state_b
     )
     micro_steps = train.batch_size // (count * train.micro_batch_size)
     # Half-precision student and teacher and a float32 gradient come to half the state's bytes.
-    worth_it = micro_steps > 1 and fsdp > 1 and state_bytes / 2 <= GATHER_SHARE * memory
+    worth_it = micro_steps > 1 and fsdp > 1 and (state_bytes + rounded_bytes) / 2 <= GATHER_SHARE * memory
     return Layout(
         mesh=sharding.make_mesh(hardware.devices, fsdp),
         compute=compute,

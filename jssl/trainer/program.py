@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jssl import logs, sharding
+from jssl import logs, sharding, trees
 from jssl.compute import Compute, Record
 from jssl.config import durations, schema
 from jssl.config.run import RunConfig
@@ -58,7 +58,9 @@ class Program:
         self.optimizers = {unit: task.objective.optimizer(unit, tree) for unit, tree in params.items()}
         shapes = jax.eval_shape(self._random_state)
         self.state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-        self.layout = make_layout(config, hardware, compute, self.state_bytes)
+        # Frozen weights that are held in half precision. They bring no gradient, and are never saved.
+        self.rounded_bytes = sum(2 * leaf.size for leaf in jax.tree.leaves(shapes) if leaf.dtype.itemsize == 2)
+        self.layout = make_layout(config, hardware, compute, self.state_bytes, self.rounded_bytes)
         self.shapes: TrainState = sharding.with_shardings(shapes, self.layout.mesh)
         self._traced: dict[Hashable, jax.stages.Traced] = {}
         self._matmul_flops: dict[Hashable, int] = {}
@@ -109,7 +111,7 @@ class Program:
         if shapes.keys() - leaves.keys():
             for path, tensor in self.initial_weights.items():
                 if path not in leaves:
-                    read = functools.partial(_read_shard, tensor)
+                    read = functools.partial(_read_shard, tensor, shapes[path].dtype, trees.is_stacked(path))
                     leaves[path] = jax.make_array_from_callback(shapes[path].shape, shapes[path].sharding, read)
         if missing := {path: shape.sharding for path, shape in shapes.items() if path not in leaves}:
 
@@ -175,8 +177,11 @@ class Program:
         return self._compiled[phase]
 
 
-def _read_shard(tensor: Any, index: tuple[slice, ...] | None) -> np.ndarray:
-    return np.array(tensor[index], np.float32)  # A copy: the step overwrites its state in place.
+def _read_shard(tensor: Any, dtype: np.dtype, is_stacked: bool, index: tuple[slice, ...] | None) -> np.ndarray:
+    if is_stacked and index and dtype.itemsize == 2:  # The host never holds the whole stack in float32.
+        blocks = range(tensor.shape[0])
+        return np.concatenate([tensor[(slice(i, i + 1), *index[1:])].astype(dtype) for i in blocks])
+    return np.array(tensor[index], dtype)  # A copy: the step overwrites its state in place.
 
 
 def _resolve(config: RunConfig, n_images: int | None, n_devices: int, stored_group: int | None) -> RunConfig:

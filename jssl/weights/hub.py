@@ -59,6 +59,11 @@ def locate(source: str) -> Path:
         return cached
 
 
+def pinned(source: str, folder: Path) -> str:
+    """The name with the commit that `locate` has found for it."""
+    return f"{source.partition('@')[0]}@{folder.name}" if re.fullmatch("[0-9a-f]{40}", folder.name) else source
+
+
 def _has_model(folder: Path) -> bool:
     for name in ("model.safetensors", "pytorch_model.bin"):
         index = folder / f"{name}.index.json"

@@ -37,6 +37,14 @@ class Weights:
     spec: ModelSpec
     tensors: dict[str, Tensor]  # By flat path, in the layouts of jssl.models.
     file: Path | None = None  # The weights file that they are read from, if there is one.
+    origin: str = ""  # A source that names these very weights, from any folder and after their run has gone on.
+    adaptation: "Adaptation | None" = None  # What they were merged from.
+
+
+@dataclasses.dataclass(frozen=True)
+class Adaptation:
+    base: Weights
+    changes: dict[str, Tensor]  # To its backbone, as `adapters.merge` takes them.
 
 
 def shapes(spec: ModelSpec) -> dict[str, Shape]:

@@ -20,7 +20,7 @@ from jssl.config import schema
 from jssl.errors import JsslError, UsageError, require
 from jssl.weights import safetensors_file
 from jssl.weights.model import ModelSpec, check_tensors, shapes
-from jssl.weights.tensors import Shape, Tensor
+from jssl.weights.tensors import Lazy, Shape, Tensor, by_block, whole
 
 Spec = TypeVar("Spec")
 
@@ -61,7 +61,7 @@ class Format(Generic[Spec]):
         check_tensors(tensors, self.shapes(spec), path)
         return spec, tensors
 
-    def write(self, directory: Path, spec: Spec, arrays: Mapping[str, jax.Array]) -> None:
+    def write(self, directory: Path, spec: Spec, arrays: Mapping[str, jax.Array | Lazy]) -> None:
         """Every process calls this together, and the first one writes. The export appears whole or not at all."""
         metadata = {self.version_key: str(self.version), self.spec_key: json.dumps(schema.to_plain(spec))}
         arrays, failure = dict(sorted(arrays.items())), None
@@ -105,15 +105,19 @@ def whole_files(folder: Path, names: list[str]) -> Iterator[list[Path]]:
             yield [staging / name for name in names]
 
 
-def _pieces(path: str, array: jax.Array) -> Iterator[np.ndarray]:
-    by_block = trees.is_stacked(path) and array.nbytes > WHOLE_BYTES
-    if not isinstance(array, jax.Array) or (not by_block and (array.is_fully_addressable or array.is_fully_replicated)):
+def _pieces(path: str, array: jax.Array | Lazy) -> Iterator[np.ndarray]:
+    if isinstance(array, Lazy):
+        if jax.process_index() == 0:
+            yield from by_block(array) if trees.is_stacked(path) else [whole(array)]
+        return
+    is_large = trees.is_stacked(path) and array.nbytes > WHOLE_BYTES
+    if not isinstance(array, jax.Array) or (not is_large and (array.is_fully_addressable or array.is_fully_replicated)):
         yield np.asarray(array)
         return
     place = array.sharding
     everywhere = NamedSharding(place.mesh, PartitionSpec()) if isinstance(place, NamedSharding) else None
     take = jax.jit(_take, out_shardings=everywhere)
-    for block in range(len(array)) if by_block else [None]:
+    for block in range(len(array)) if is_large else [None]:
         yield np.asarray(take(array, block).addressable_data(0))
 
 

@@ -13,8 +13,8 @@ from jssl import trees
 from jssl.config import schema
 from jssl.errors import UsageError, require
 from jssl.trainer import checkpoint
-from jssl.weights import native
-from jssl.weights.model import ModelSpec, Weights, check_tensors, shapes
+from jssl.weights import adapters, native
+from jssl.weights.model import Adaptation, ModelSpec, Weights, check_tensors, shapes
 from jssl.weights.tensors import Box, Lazy, Shape, Tensor
 
 log = logging.getLogger(__name__)
@@ -22,11 +22,12 @@ log = logging.getLogger(__name__)
 BEST = "best"
 
 
-def resolve(path: Path, selectors: Sequence[str]) -> Weights | Path:
-    """A checkpoint's weights, or else the folder of a run's newest export, or else `path` itself."""
+def resolve(path: Path, selectors: Sequence[str], opener: adapters.Opener) -> Weights | Path:
+    """A checkpoint's weights, or else the folder of a run's export, or else `path` itself. `opener` is for the weights
+    that a light adaptation started from."""
     names = [selector for selector in selectors if selector != BEST]
     if directory := checkpoint.locate(path):
-        return _read_checkpoint(_best(path, directory, names) if BEST in selectors else directory, names)
+        return _read_checkpoint(_best(path, directory, names) if BEST in selectors else directory, names, opener)
     require(BEST not in selectors, f"{path} is not a work folder with checkpoints, so it has no best. Leave out :best.")
     exports = path if path.name == "export" else path / "export"
     steps = [step for step in exports.glob("*") if step.name.isdecimal() and any(step.glob("[!.]*"))]
@@ -74,9 +75,10 @@ def _best(path: Path, newest: Path, names: Sequence[str]) -> Path:
     return directory
 
 
-def _read_checkpoint(directory: Path, names: Sequence[str]) -> Weights:
+def _read_checkpoint(directory: Path, names: Sequence[str], opener: adapters.Opener) -> Weights | Path:
     metadata = checkpoint.read_metadata(directory)
-    encoder = metadata["encoders"][_encoder(directory, metadata, names)]
+    name = _encoder(directory, metadata, names)
+    encoder = metadata["encoders"][name]
     spec, prefix = schema.build(ModelSpec, encoder["spec"]), encoder["prefix"] + "."
     log.info("Using the teacher of %s", directory)
     read_whole = functools.lru_cache(maxsize=1)(lambda path: checkpoint.read_part(directory, path, ()))
@@ -90,10 +92,32 @@ def _read_checkpoint(directory: Path, names: Sequence[str]) -> Weights:
 
         return Lazy(shape, read)
 
-    tensors = {
-        path.removeprefix(prefix): describe(path, tuple(shape))
-        for path, (shape, _) in metadata["arrays"].items()
-        if path.startswith(prefix)
-    }
+    def below(prefix: str, renamed: str = "") -> dict[str, Tensor]:
+        found = {path: tuple(shape) for path, (shape, _) in metadata["arrays"].items() if path.startswith(prefix)}
+        return {renamed + path.removeprefix(prefix): describe(path, shape) for path, shape in found.items()}
+
+    tensors, adaptation = below(prefix), None
+    if record := encoder.get("base"):
+        try:
+            base = adapters.open_base(record, metadata["digests"], directory, opener)
+        except UsageError as error:
+            return _export_instead(directory, name, error)
+        changes = {path: tensors.pop(path) for path in list(tensors) if path.startswith("backbone.")}
+        adaptation = Adaptation(base, changes | below(record["prefix"] + ".", "backbone."))
+        tensors |= adapters.merge(base.tensors, adaptation.changes)
     check_tensors(tensors, shapes(spec), directory)
-    return Weights(spec, tensors)
+    origin = str(directory.resolve()) + f":{name}" * (len(metadata["encoders"]) > 1)
+    return Weights(spec, tensors, origin=origin, adaptation=adaptation)
+
+
+def _export_instead(directory: Path, student: str, error: UsageError) -> Path:
+    """The same step's export is merged, and needs no other file."""
+    export = directory.resolve().parent.with_name("export") / directory.resolve().name
+    for folder in export, export / student:
+        if (folder / native.FILE).exists():
+            log.warning("%s Using the export %s instead.", error, folder)
+            return folder
+    raise UsageError(
+        f"{error} Put the original ones back. If they have moved, run the training command again with their new place "
+        "as student.init and with --config.mode=eval, which exports the newest checkpoint."
+    ) from error

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -30,14 +31,16 @@ _KINDS = "a work folder, a checkpoint, an export, a transformers or timm folder,
 SOURCE_HELP = f"{_KINDS}; WORKDIR:best is the best checkpoint, and WORKDIR:NAME one of several students"
 
 
-def open_weights(source: str | os.PathLike[str]) -> Weights:
+def open_weights(source: str | os.PathLike[str], within: tuple[str, ...] = ()) -> Weights:
     """Checks every name and shape, and reads values only when they are asked for.
 
     After a work folder or a checkpoint, `:best` picks the best checkpoint and `:NAME` one of several students.
-    After a file with several backbones, `:PREFIX` picks one.
+    After a file with several backbones, `:PREFIX` picks one. `within` holds the adapters of which this is the base.
     """
     source = os.fspath(source)
     require(source, f"The source of the weights is empty. Name {_KINDS}.")
+    require(source not in within, f"{source} names itself as the weights that it started from.")
+    opener = functools.partial(open_weights, within=(*within, source))
     try:
         path, selectors = Path(os.path.expanduser(source)), list[str]()  # noqa: PTH111 (Path refuses a file named ~x)
         while not path.exists() and ":" in path.name:
@@ -46,12 +49,13 @@ def open_weights(source: str | os.PathLike[str]) -> Weights:
         if not path.exists():
             if not (name := hub.full_name(source)):
                 raise UsageError(f"There are no weights at {source}: it does not exist. Name {_KINDS}.")
-            path, selectors = hub.locate(name), []
+            folder = hub.locate(name)
+            return dataclasses.replace(_open_path(folder), origin=hub.pinned(name, folder))
         if path.is_dir() and (".." in path.parts or not path.name):
             path = path.resolve()  # A folder's name tells what it holds.
         if path.is_file():
             return _open_path(path, ":".join(selectors))
-        found = runs.resolve(path, selectors)
+        found = runs.resolve(path, selectors, opener)
         return found if isinstance(found, Weights) else _open_path(found)
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error}. Check the path and its permissions.") from error
@@ -67,6 +71,7 @@ def _open_path(path: Path, part: str = "") -> Weights:
         require(len(candidates) == 1, f"{path} holds {len(candidates)} weights files and no index. Name one of them.")
         return _open_path(candidates[0])
     stored: dict[str, Any] = {}
+    origin = str(path.parent.resolve() / path.name) + f":{part}" * bool(part)  # A link's config lies beside the link.
     if path.is_dir():
         with _understanding(path):
             state = torch_file.read_sharded(path)
@@ -76,13 +81,13 @@ def _open_path(path: Path, part: str = "") -> Weights:
         state, metadata = safetensors_file.read(path)
         if native.ENCODER.version_key in metadata:
             require(not part, f"{path} holds one encoder. Leave out :{part}.")
-            return Weights(*native.ENCODER.read(path), path)
+            return Weights(*native.ENCODER.read(path), path, origin)
     else:
         require(path.name.endswith(torch_file.SUFFIXES), f"{path} is not a weights file. Name {_KINDS}.")
         state, stored = torch_file.read(path)
     state, heads = wrappers.unwrap(state, part, path)
     with _understanding(path):
-        return dataclasses.replace(_interpret(state, heads, stored, path), file=path)
+        return dataclasses.replace(_interpret(state, heads, stored, path), file=path, origin=origin)
 
 
 def _interpret(state: StateDict, heads: StateDict, stored: dict[str, Any], path: Path) -> Weights:

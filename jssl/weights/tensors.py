@@ -1,7 +1,7 @@
 """Tensors that are described now and read later, a part at a time, so that no host holds a whole large model."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,6 +37,10 @@ class Lazy:
 
 def whole(tensor: Tensor) -> np.ndarray:
     return tensor[(slice(None),) * len(tensor.shape)]
+
+
+def by_block(tensor: Tensor) -> Iterator[np.ndarray]:
+    return (tensor[index : index + 1] for index in range(tensor.shape[0]))
 
 
 def extent(box: Box) -> Shape:

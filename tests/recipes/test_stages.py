@@ -32,7 +32,7 @@ def assert_same_run(found, expected, names):
 
 @pytest.mark.parametrize("name", loading.shipped())
 def test_shipped_config_loads_at_any_length(name):
-    needed = {"student.init": "weights"} if name in ("adapt", "pathology", "satellite") else {}
+    needed = {"student.init": "weights"} if name in ("adapt", "adapt_lora", "pathology", "satellite") else {}
     for stage in stages.load(name, needed | {"train.steps": "200"}):
         assert durations.resolve(stage.config, 200).train.steps == 200
 

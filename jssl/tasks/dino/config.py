@@ -328,6 +328,8 @@ class DinoConfig(EncoderConfig):
             yield Overruled(("optim.grad_norm_normalization",), "guides", "it balances two guides or more.")
         for name, guide in self.guides.items():
             yield from guide.overruled(f"guides.{name}")
+        if not self.student.lora_rank:
+            yield Overruled(("student.lora_*",), "student.lora_rank", "student.lora_rank is 0. Raise that.")
         if self.gram.loss_weight_schedule:
             schedule = "gram.loss_weight_schedule"
             yield Overruled(("gram.loss_weight",), schedule, f"{schedule} replaces it. Change that, or set it to None.")

@@ -30,8 +30,8 @@ def model_spec(config: DinoConfig, pixels: PixelInfo) -> ModelSpec:
 class Network:
     """Stateless: each method takes a tree with `backbone` and any `dino_head` and `ibot_head`."""
 
-    def __init__(self, spec: ModelSpec, compute: Compute) -> None:
-        self.spec, self.backbone = spec, make_backbone(spec.backbone, compute)
+    def __init__(self, spec: ModelSpec, compute: Compute, lora_dropout: float = 0.0) -> None:
+        self.spec, self.backbone = spec, make_backbone(spec.backbone, compute, lora_dropout)
         self.heads = {name: head.Head(config) for name in HEADS if (config := getattr(spec, name))}
 
     def init(self, key: jax.Array) -> Tree:

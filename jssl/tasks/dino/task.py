@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from jssl import trees, weights
 from jssl.compute import Compute
 from jssl.config import durations, schema
+from jssl.config.intent import Ranks
 from jssl.data import PixelInfo
 from jssl.errors import require
 from jssl.task import Evaluation, Inputs, Task, TaskKind, TrainState, Weights
 from jssl.tasks.dino import auto, distillation, kept, method, recipe, teacher_score, terms, warm_start
 from jssl.tasks.dino.config import FROZEN, STUDENT, DinoConfig
 from jssl.tasks.dino.network import Network, model_spec
-from jssl.tasks.encoder import baselines, initial, results
+from jssl.tasks.encoder import baselines, initial, light, results
 from jssl.tasks.encoder.images import Images
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,13 @@ def _open_anchor(config: DinoConfig, start: initial.Start) -> weights.Weights | 
     )
     if not (gram.has_own_teacher and gram.ckpt):
         return None
-    anchor = weights.widen(initial.open_source("gram.ckpt", gram.ckpt), start.pixels.channels)
+    anchor = initial.open_source("gram.ckpt", gram.ckpt)
+    require(
+        not config.student.is_light or anchor.origin == start.origin,
+        "With student.lora_rank or student.train_last_blocks, the Gram teacher shares the student's frozen weights, so "
+        "gram.ckpt can only be student.init. Give it that source, or train the whole backbone.",
+    )
+    anchor = weights.widen(anchor, start.pixels.channels)
     remedy = "Give gram.ckpt an earlier teacher of this model."
     initial.require_same_architecture(start.settings(config.student), anchor.spec.backbone, gram.ckpt, remedy)
     return anchor
@@ -78,7 +85,8 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
     for name, own in config.students().items():
         own = schema.replace(own, {"student": opened.starts[name].settings(own.student)})
         own = durations.resolve(own, train.planned_steps or train.steps)
-        network, schedules = Network(model_spec(own, opened.pixels), compute), recipe.make_schedules(own)
+        network = Network(model_spec(own, opened.pixels), compute, own.student.lora_dropout)
+        schedules = recipe.make_schedules(own)
         students[name] = method.Student(own, network, schedules, terms.of(own, network, schedules, width, n_devices))
     specs = {name: student.network.spec for name, student in students.items()}
     source, settings = opened.teacher, config.distillation
@@ -92,7 +100,11 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
     def initial_weights(shapes: Mapping[str, Any]) -> dict[str, Any]:
         tensors: dict[str, Any] = {}
         for name, start in opened.starts.items():
-            tensors |= start.tensors(students[name].config.student, name, shapes)
+            own = students[name].config
+            fitted = [f"params.{name}.{head}_head" for head in warm_start.clustered_heads(own)]
+            tensors |= start.tensors(
+                own.student, name, {k: x for k, x in shapes.items() if not trees.matches(k, fitted)}
+            )
         for name, anchor in opened.anchors.items():
             paths = (path for path in anchor.tensors if trees.matches(path, ["backbone"]))
             tensors |= {f"aux.{name}.gram_teacher.{path}": anchor.tensors[path] for path in paths}
@@ -132,7 +144,14 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
         hooks=dataclasses.replace(hooks, prepare=prepare, on_start=on_start),
     )
     of_teacher = teacher_score.baseline(frozen, feed, config) if frozen else None
-    return baselines.added(task, specs, images, config, opened.baselines, of_teacher)
+    task = baselines.added(task, specs, images, config, opened.baselines, of_teacher)
+    units = {name: light.Unit(student.config.student, opened.starts[name]) for name, student in students.items()}
+    return light.applied(task, units, compute)
+
+
+def _follow(values: dict[str, Any], ranks: Ranks) -> None:
+    warm_start.follow(values, ranks)
+    auto.follow(values, ranks)
 
 
 def _for_any_student(*keys: str) -> tuple[str, ...]:
@@ -151,7 +170,7 @@ DINO = TaskKind(
     ),
     free_keys=_for_any_student(*initial.FREE_KEYS),
     overruled=DinoConfig.overruled,
-    follow=auto.follow,
+    follow=_follow,
     resumed=auto.resumed,
     per_unit="multidistillation.students",
     prerequisite=distillation.head_training,

@@ -7,18 +7,21 @@ starts as their principal components, with their clusters for prototypes, gives 
 import dataclasses
 import logging
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jssl import data, trees
+from jssl.config import schema
+from jssl.config.intent import USER, Ranks
 from jssl.evals.features import Predictor
 from jssl.models.views import View
 from jssl.predict import gather
 from jssl.task import Evaluation, TrainState
 from jssl.tasks.dino import hog
-from jssl.tasks.dino.config import DinoConfig
+from jssl.tasks.dino.config import DinoConfig, PrototypesConfig
 from jssl.tasks.dino.network import Network
 from jssl.tasks.dino.short_terms import HOG_COMPONENTS
 from jssl.trees import Tree
@@ -30,6 +33,19 @@ Values = dict[str, np.ndarray]  # By path in the state.
 _IMAGES, _IMAGES_PER_PROTOTYPE, _MOST_IMAGES = 2048, 6, 2**15
 _PATCHES = 4  # Of each image.
 _ROUNDS = 10
+
+
+def follow(values: dict[str, Any], ranks: Ranks) -> None:
+    """A recipe's clusters give way to a deeper head that is asked for later."""
+    for name in "dino", "ibot":
+        is_later = ranks.get(f"{name}.head_nlayers", 0) >= USER > ranks.get(f"{name}.from_clusters", 0)
+        if is_later and schema.convert(int, values[name]["head_nlayers"], f"{name}.head_nlayers") > 1:
+            values[name]["from_clusters"] = False
+
+
+def clustered_heads(config: DinoConfig) -> dict[str, PrototypesConfig]:
+    heads: dict[str, PrototypesConfig] = {"dino": config.dino, "ibot": config.ibot}
+    return {name: head for name, head in heads.items() if head.from_clusters and config.has_heads}
 
 
 def fit(unit: str, config: DinoConfig, network: Network, dataset: data.Dataset, run: Evaluation) -> Values:
@@ -51,8 +67,7 @@ def fit(unit: str, config: DinoConfig, network: Network, dataset: data.Dataset, 
         fine, coarse = hog.describe(spec.pixels.normalize(raw_BHWC), min(spec.backbone.stride, spec.crop_size))
         return jnp.concatenate([coarse, _some(fine)], 1)
 
-    heads = {name: x for name, x in (("dino", config.dino), ("ibot", config.ibot)) if x.from_clusters}
-    if heads and config.has_heads:
+    if heads := clustered_heads(config):
         logger.info("Clustering the starting features, for the prototypes.")
         most = max(head.head_n_prototypes for head in heads.values())
         found = sample(tokens, min(_IMAGES_PER_PROTOTYPE * most, _MOST_IMAGES))

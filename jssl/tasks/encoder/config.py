@@ -5,12 +5,12 @@ from jssl.config.run import EvaluationConfig, RunConfig, require_positive
 from jssl.config.schema import section, settings
 from jssl.data import CropsConfig, DataConfig
 from jssl.errors import require
-from jssl.models.config import BackboneConfig
 from jssl.optim import OptimConfig
+from jssl.tasks.encoder.light_config import LightConfig
 
 
 @settings
-class StudentConfig(BackboneConfig):
+class StudentConfig(LightConfig):
     init: str | None = None  # Initial weights: anything that `jssl.load` takes.
     init_include: tuple[str, ...] = ()  # Patterns, such as `backbone.blocks`, of the weights to take. Empty: all.
     init_exclude: tuple[str, ...] = ()  # Patterns of the initial weights to leave out.

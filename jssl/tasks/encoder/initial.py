@@ -1,6 +1,7 @@
 """Fits a student to its initial weights and to its data."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from jssl.data import CropsConfig, PixelInfo, ranges
 from jssl.errors import UsageError, require
 from jssl.models.config import BackboneConfig
 from jssl.tasks.encoder.config import EncoderConfig, StudentConfig
-from jssl.weights import ModelSpec, Weights, open_weights, widen
+from jssl.weights import ModelSpec, Weights, adapters, open_weights, widen
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,11 @@ _KEYS = tuple(field.name for field in dataclasses.fields(BackboneConfig))
 _OFFSET = "pos_embed_table_offset"
 SETTLED_KEYS = "crops.rgb_mean", "crops.rgb_std"
 ADDED_KEYS = {f"student.{_OFFSET}": 0.0}
-FREE_KEYS = "student.init*", *(f"student.{key}" for key in TRAINING_KEYS)
+FREE_KEYS = "student.init*", "student.lora_dropout", *(f"student.{key}" for key in TRAINING_KEYS)
+_NEEDED_AGAIN = (
+    " Checkpoints leave out the frozen weights, so a resumed run needs the same ones. If they have moved, name their "
+    "new place."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Start:
 
     weights: Weights | None
     pixels: PixelInfo
+    origin: str = ""  # Of the weights.
+    has_other_bands: bool = False  # The images' channels are not as many as the weights were made for.
 
     @classmethod
     def open(cls, config: EncoderConfig, of_data: PixelInfo, complete: bool) -> "Start":
@@ -47,15 +54,30 @@ class Start:
             student.in_chans in (None, channels),
             f"student.in_chans is {student.in_chans}, but the images have {channels} channels. Leave it None.",
         )
+        require(
+            student.init or not (complete and student.is_light),
+            "student.lora_rank and student.train_last_blocks freeze weights, which would stay random. Name trained "
+            "ones with --config.student.init=SOURCE.",
+        )
         if not (student.init and (complete or student.arch is None)):
-            return cls(None, choose_pixels(of_data, None, config.crops))
-        weights = open_source("student.init", student.init)
+            return cls(None, choose_pixels(of_data, None, config.crops), has_other_bands=channels != 3)
+        weights = open_source("student.init", student.init, _NEEDED_AGAIN * student.is_light)
         pixels = of_data if config.crops.rgb_mean else ranges.for_rgb_weights(of_data, weights.spec.pixels)
-        start = cls(widen(weights, channels), choose_pixels(pixels, weights, config.crops))
+        pixels, has_other_bands = (
+            choose_pixels(pixels, weights, config.crops),
+            channels != weights.spec.backbone.channels,
+        )
+        start = cls(widen(weights, channels), pixels, weights.origin, has_other_bands)
         if student.arch is not None:
             remedy = "To take the architecture from the weights, pass --config.student.arch=None."
             require_same_architecture(student, weights.spec.backbone, student.init, remedy)
         return start
+
+    @functools.cached_property
+    def checksums(self) -> dict[str, str]:
+        """Of the backbone's tensors. It reads them all."""
+        found = self.weights.tensors if self.weights else {}
+        return {path: adapters.checksum(path, x) for path, x in found.items() if path.startswith("backbone.")}
 
     def settings(self, student: StudentConfig) -> StudentConfig:
         """With the weights' architecture, and the images' channels."""
@@ -90,12 +112,12 @@ def model_spec(config: EncoderConfig, pixels: PixelInfo) -> ModelSpec:
     )
 
 
-def open_source(key: str, source: str) -> Weights:
+def open_source(key: str, source: str, note: str = "") -> Weights:
     links.require_resolved(key, source)
     try:
         return open_weights(source)
     except UsageError as error:
-        raise UsageError(f"{key}: {error}") from error
+        raise UsageError(f"{key}: {error}{note}") from error
 
 
 def _architecture(config: BackboneConfig) -> dict[str, Any]:
