@@ -64,7 +64,7 @@ def distort_rgb(
         amount = jnp.where(operation == CONTRAST, column(CONTRAST), amount)
         mean = _luma(images[-1]).mean((1, 2), keepdims=True)
         return [
-            jnp.where(operation == HUE, _shift_hue(x, column(HUE)), _blend(x, operation, amount, mean)) for x in images
+            jnp.where(operation == HUE, shift_hue(x, column(HUE)), _blend(x, operation, amount, mean)) for x in images
         ]
 
     x = jax.lax.fori_loop(0, 4, jitter, [scaled(x) for x in (raw, thumbnails) if x is not None])[0]
@@ -97,7 +97,7 @@ def _blend(x: jax.Array, operation: jax.Array, amount: jax.Array, mean: jax.Arra
     return jnp.clip(origin + amount * (x - origin), 0, 1)
 
 
-def _shift_hue(x: jax.Array, turns: jax.Array) -> jax.Array:
+def shift_hue(x: jax.Array, turns: jax.Array) -> jax.Array:
     """Hue is in sixths of a turn here: red is at 0, green at 2 and blue at 4."""
     red, green, blue = x[..., :1], x[..., 1:2], x[..., 2:]
     value = jnp.maximum(jnp.maximum(red, green), blue)

@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from jssl.data.crops import CropsConfig
 from jssl.data.pixels import holes
@@ -43,11 +44,56 @@ def orient(crop: np.ndarray, config: CropsConfig, draws: Sequence[float]) -> Non
         crop[...] = np.rot90(crop, turns)
 
 
+def short_side_to(height: int, width: int, side: int) -> tuple[int, int]:
+    """The size of the same shape with this short side. The long one is rounded to the nearest pixel."""
+    short = min(height, width)
+    return (2 * side * height + short) // (2 * short), (2 * side * width + short) // (2 * short)
+
+
+def resize_bilinear(
+    image: np.ndarray, size: tuple[int, int], nodata: float | None = None, part: tuple[int, int, int, int] | None = None
+) -> np.ndarray:
+    """By Pillow's antialiased bilinear filter. With a `part` (top, left, height, width), only that much of the result
+    is computed."""
+    top, left, height, width = part or (0, 0, *size)
+    if size == image.shape[:2]:
+        return image[top : top + height, left : left + width]
+    rows, columns = image.shape[:2]
+    box = (
+        left * columns / size[1],
+        top * rows / size[0],
+        (left + width) * columns / size[1],
+        (top + height) * rows / size[0],
+    )
+
+    def resized(plane: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR, box))
+
+    def resize(out: np.ndarray, image: np.ndarray) -> None:
+        if image.dtype == np.uint8 and image.shape[2] == 3:
+            out[...] = resized(image)
+            return
+        for band in range(image.shape[2]):
+            values = resized(image[..., band].astype(np.float32))
+            out[..., band] = values if out.dtype.kind == "f" else np.rint(values)
+
+    out = np.empty((height, width, image.shape[2]), image.dtype)
+    _around_holes(resize, out, image, nodata)
+    return out
+
+
 def resize_into(out: np.ndarray, image: np.ndarray, nodata: float | None = None) -> None:
-    """Resizes `[H, W, C]` pixels into the contiguous `out`. Holes keep their shape and do not bleed into data."""
+    """Resizes `[H, W, C]` pixels into the contiguous `out`."""
+    _around_holes(_resize, out, image, nodata)
+
+
+def _around_holes(
+    resize: Callable[[np.ndarray, np.ndarray], None], out: np.ndarray, image: np.ndarray, nodata: float | None
+) -> None:
+    """Holes keep their shape and do not bleed into data."""
     missing = holes(image, nodata)
     if missing is None:
-        _resize(out, image)
+        resize(out, image)
         if nodata is not None:  # Resizing overshoots, and must not land on a mark just outside the range of the data.
             np.clip(out, image.min(), image.max(), out=out)
         return
@@ -57,8 +103,8 @@ def resize_into(out: np.ndarray, image: np.ndarray, nodata: float | None = None)
         return
     # Dividing by the resized weights averages the pixels with data only.
     weight, total = np.empty((2, *out.shape), np.float32)
-    _resize(weight, present.astype(np.float32))
-    _resize(total, np.where(present, image, 0).astype(np.float32, copy=False))
+    resize(weight, present.astype(np.float32))
+    resize(total, np.where(present, image, 0).astype(np.float32, copy=False))
     weight[weight <= 0.5] = np.nan
     total /= weight
     if out.dtype.kind != "f":

@@ -23,6 +23,7 @@ from jssl.weights.sources import SOURCE_HELP
 
 AUX = "encoder"
 PATH = f"aux.{AUX}"
+RANDOM = "random:"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,12 +35,17 @@ class Frozen:
 
     @classmethod
     def open(cls, source: str | None, key: str = "encoder") -> "Frozen":
-        """Reads names and shapes, and no values. `key` names the setting in messages."""
+        """Reads names and shapes, and no values. `key` names the setting in messages.
+
+        `random:SOURCE` has that source's architecture and no tensors, so it keeps the weights that `init` draws.
+        """
         require(source, f"{key} is not set. Pass --config.{key}=SOURCE, where SOURCE is {SOURCE_HELP}.")
+        name = str(source).removeprefix(RANDOM)
         try:
-            return cls(weights.model.reshaped(weights.open_weights(str(source)), fp8_enabled=False))
+            found = weights.model.reshaped(weights.open_weights(name), fp8_enabled=False)
         except UsageError as error:
             raise UsageError(f"{key}: {error}") from error
+        return cls(found if name == str(source) else weights.Weights(found.spec, {}))
 
     def with_compute(self, compute: Compute) -> "Frozen":
         return dataclasses.replace(self, compute=dataclasses.replace(compute, remat="none"))
