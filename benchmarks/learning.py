@@ -1,9 +1,10 @@
 """Trains `auto` on each route, and prints the table of docs/recipes.md. All of it takes 2.8 hours of an idle machine.
 
-python benchmarks/learning.py --photos=FOLDER [--rows=fashion,scratch,distil,adapt,adapt_without_koleo] [--seeds=0,1]
+python -m benchmarks.learning --photos=FOLDER [--rows=fashion,scratch,distil,adapt,adapt_without_koleo] [--seeds=0,1]
 
 FOLDER holds train.parquet and val.parquet: 10,000 and 2,000 images of CIFAR-10. Without it, only `fashion` runs.
-Further --config.KEY=VALUE flags go to every run.
+Further --config.KEY=VALUE flags go to every run. Each result is exported and loaded by transformers or timm, which the
+`peers` extra installs.
 """
 
 import argparse
@@ -18,7 +19,14 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+import jssl
+from jssl import data
 from jssl.report.history import read_rows
+from jssl.weights import open_weights
+from jssl.weights.export import export
+from tests.weights.peers import load_strictly, their_tokens
 
 TEACHER = "facebook/dinov2-small"
 
@@ -35,7 +43,7 @@ ROWS = {
     "adapt": Row(0.5, {"student.init": TEACHER}),
     "adapt_without_koleo": Row(0.5, {"student.init": TEACHER, "dino.koleo_loss_weight": 0}),
 }
-COLUMNS = "Row", "Seed", "Hours", "Took", "CPU-s", "Steps", "k-NN", "Pixels", "Teacher", "ln K − DINO loss"
+COLUMNS = "Row", "Seed", "Hours", "Took", "CPU-s", "Steps", "k-NN", "Pixels", "Teacher", "ln K − DINO loss", "Gap"
 
 
 def measure(name: str, seed: int, photos: Path | None, folder: Path, more: list[str]) -> list[object]:
@@ -58,7 +66,20 @@ def measure(name: str, seed: int, photos: Path | None, folder: Path, more: list[
         " → ".join(f"{row['knn_top1']:.1f}" for row in scores),
         *(f"{scores[-1][key]:.1f}" if key in scores[-1] else "" for key in ("knn_top1_pixels", "knn_top1_teacher")),
         f"{math.log(config['dino']['head_n_prototypes']) - sum(losses) / len(losses):.2f}" if losses else "",
+        f"{feature_gap(folder, paths[1], 'hf' if config['student']['init'] else 'timm'):.1e}",
     ]
+
+
+def feature_gap(run: Path, images: str, format: str) -> float:
+    """The largest difference between any token of jssl's and the other library's, on 16 images."""
+    weights, encoder = open_weights(str(run)), jssl.load(run)
+    dataset = data.open_dataset(data.DataConfig(), images, like=encoder.pixels)
+    raw = data.EvalImages(dataset, weights.spec.resize_size, weights.spec.crop_size).batch(range(16))["images"]
+    with tempfile.TemporaryDirectory() as scratch:
+        export(weights, format, Path(scratch, "out"))
+        theirs = their_tokens(load_strictly(format, Path(scratch, "out")), raw, encoder.pixels)
+    cls, storage, patches = encoder(raw)
+    return float(np.abs(np.concatenate([cls[:, None], storage, patches], 1) - theirs).max())
 
 
 def _cpu_seconds() -> float:
