@@ -61,6 +61,11 @@ def test_both_plans_fit(case, bands, capsys):
     assert ("student.arch=vit_large" in " ".join(plan["choices"])) == (case == "imagenet")
 
 
+def test_few_images_limit_the_model_but_not_its_input():
+    config = choose({"train.hours": 2, "auto.images": 200}, H100S._replace(n=1))[0]
+    assert (config.student.width, config.student.patch_size, config.crops.global_crops_size) == (96, 16, (224,))
+
+
 def test_more_hours_never_give_a_smaller_model():
     widths = [choose({"train.hours": 10.0**power}, SMALL_GPU)[0].student.width for power in range(-3, 5)]
     assert widths == sorted(widths) and widths[0] < widths[-1]

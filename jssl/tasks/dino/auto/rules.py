@@ -168,25 +168,32 @@ def largest_model(
     """The last of `_MODELS` that sees a third as many images as it has parameters, and 200,000 more."""
 
     def is_trained(values: Values) -> bool:
-        config, facts = recipe.tried(values), recipe.facts
-        size = budget.parameters(config.student)
-        needed = max(200_000 + size / 3, _DINO_SEEN * config.has_heads)
-        is_too_large = size > _PARAMETERS_PER_IMAGE * facts.images and recipe.is_open("student.arch")
-        return not is_too_large and budget.images_seen(facts, config, teacher) >= needed
+        config = recipe.tried(values)
+        needed = max(200_000 + budget.parameters(config.student) / 3, _DINO_SEEN * config.has_heads)
+        return budget.images_seen(recipe.facts, config, teacher) >= needed
 
     models: list[Values] = [completed(values) for values in _models(recipe)]
     return next(filter(is_trained, reversed(models)), models[0])
 
 
-def _models(recipe: Recipe) -> Iterator[Values]:
-    side, student = min(recipe.facts.image_size, 224), recipe.config.student
+def _sizes(recipe: Recipe) -> Iterator[tuple[Values, int]]:
+    """Each of `_MODELS`. One that has too many parameters for the images leaves its grid to the last that has not."""
+    allowed: Values = {}
     for size, grid in _MODELS:
         values: Values = {"student.arch": size}
-        if isinstance(size, tuple) and recipe.is_open("student.arch"):
+        if isinstance(size, tuple):
             values = {"student.arch": "vit_tiny", "student.embed_dim": size[0], "student.depth": size[1]}
             values |= {"student.ffn_ratio": 2.0}
             values |= {"student.num_heads": size[0] // 32} if recipe.is_open("student.embed_dim") else {}
         values = values if recipe.is_open("student.arch") else {}
+        fits = budget.parameters(recipe.tried(values).student) <= _PARAMETERS_PER_IMAGE * recipe.facts.images
+        allowed = values if fits or not allowed else allowed
+        yield dict(allowed), grid
+
+
+def _models(recipe: Recipe) -> Iterator[Values]:
+    side, student = min(recipe.facts.image_size, 224), recipe.config.student
+    for values, grid in _sizes(recipe):
         if student.is_convnext:
             yield values | _crops(recipe, student.stride, max(min(side, 16 * grid) // student.stride, 2))
             continue
