@@ -103,7 +103,7 @@ def time_run(program: Program, run: Evaluation, deadline: float) -> Trial:
     window = min(_TIMED_SHARE * cluster.exchange(deadline - time.monotonic())[0], _MOST_TIMED_SECONDS)
     scores, first, later = _time_evaluation(program, run, window)
     per_step, setup = _time_steps(program, run, window)
-    saved_bytes = program.state_bytes / jax.process_count()
+    saved_bytes = (program.state_bytes - program.rounded_bytes) / jax.process_count()
     own = per_step, setup + max(first - later, 0), later, _SAVE_SECONDS + saved_bytes / _SAVED_BYTES_PER_SECOND
     costs = Costs(*cluster.exchange(own)[0])
     left = cluster.exchange(deadline - time.monotonic())[0]

@@ -1,5 +1,6 @@
 """Real processes, signals and disks."""
 
+import json
 import os
 import resource
 import shutil
@@ -33,6 +34,15 @@ def test_saved_by_two_processes_and_resumed_by_one_and_by_four(unbroken, tmp_pat
         assert job.output.count("Resuming from step 4") == 1
         assert column(rows(folder), "step").tolist() == list(range(1, 9))
         np.testing.assert_allclose(column(rows(folder)), column(rows(unbroken)), rtol=0, atol=1e-4)
+
+
+def test_two_processes_agree_on_a_length_by_the_clock_and_keep_it_when_killed(tmp_path):
+    settings = {"train.hours": 0.002, "checkpointing.period": "25%", "train.log_every": 1}
+    with Job(tmp_path / "run", settings, config=TOY, processes=2) as job:
+        job.wait_for(lambda: checkpoint.steps(tmp_path / "run" / "checkpoints"))
+    steps = json.loads((tmp_path / "run" / "config.json").read_text())["train"]["steps"]
+    assert f"comes to {steps:,} steps" in job.output
+    assert column(train(tmp_path / "run", settings, config=TOY), "step").tolist() == list(range(1, steps + 1))
 
 
 @pytest.mark.parametrize(("processes", "number"), [(2, signal.SIGTERM), (1, signal.SIGINT)])
