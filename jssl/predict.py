@@ -59,7 +59,7 @@ def predict(
 
     def fetch() -> Predicted:
         started, valid = queue.popleft()
-        return started._replace(outputs=jax.tree.map(lambda x: _local_rows(x)[valid], started.outputs))
+        return started._replace(outputs=jax.tree.map(lambda x: local_rows(x)[valid], started.outputs))
 
     # An element is one device's batch, which keeps a worker's load small.
     make = functools.partial(_batch, feed, own.reshape(-1, batch_size))
@@ -94,7 +94,7 @@ def _batch(feed: data.EvalFeed, indices: np.ndarray, number: int) -> Group:
     return feed.batch(indices[number])
 
 
-def _local_rows(array: jax.Array) -> np.ndarray:
+def local_rows(array: jax.Array) -> np.ndarray:
     shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     return np.concatenate([shard.data for shard in shards])
 

@@ -136,6 +136,13 @@ def has_several_labels(source: Source) -> bool:
     return bool(found and found.is_several)
 
 
+def label_digest(sources: Sequence[Source]) -> str:
+    """Of the labels that the sources' identities leave out. Empty if there are none."""
+    found = [label_sets(source, False) for source in sources if several.has_lists(listing(source))]
+    parts = (ascii(sets.sets).encode() + sets.codes.tobytes() for sets in found)
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16] if found else ""
+
+
 def single_labels(source: Source) -> SingleLabels:
     found = _beyond_index(source) if several.has_lists(listing(source)) else None
     return found.singles() if found and not found.is_several else SingleLabels(source.classes, source.labels)

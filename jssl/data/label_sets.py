@@ -83,11 +83,17 @@ class LabelSets:
         np.put_along_axis(marks, self.positions(images), True, 1)
         return marks[:, :-1]
 
+    def rarest(self) -> np.ndarray:
+        """Each image's class that the fewest images have, or -1."""
+        count = len(self.classes)
+        uses = np.bincount(self.codes + 1, minlength=len(self.sets) + 1)[1:].repeat(self._table.shape[1])
+        sizes = np.append(np.bincount(self._table[:-1].ravel(), uses, count + 1)[:count], np.inf)
+        rarest = np.take_along_axis(self._table, sizes[self._table].argmin(1)[:, None], 1)[:, 0]
+        return np.where(rarest < count, rarest, -1)[self.codes]
+
     def singles(self) -> SingleLabels:
         """For sets that are not `is_several`."""
-        return SingleLabels(
-            self.classes, np.where(self._table[:, 0] < len(self.classes), self._table[:, 0], -1)[self.codes]
-        )
+        return SingleLabels(self.classes, self.rarest())
 
     @functools.cached_property
     def _table(self) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""Counts right answers, over features that are split over all devices.
+"""Accuracy and mean average precision, also of features that are split over all devices.
 
-B blocks of R rows, D width, C classes.
+N images in B blocks of R rows, D width, C classes, L classifiers, T: `TOP`.
 """
 
 import functools
@@ -14,26 +14,29 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jssl import sharding
-from jssl.evals.sets import UNKNOWN
-from jssl.predict import gather
+from jssl.evals import paired
+from jssl.predict import gather, local_rows
 
 TOP = (1, 5)
+TOP1, BALANCED, MAP = "top1", "balanced_accuracy", "map"
 ROWS = P(sharding.AXES)
 _BLOCK = {"cpu": 512, "gpu": 16_384}  # Rows that fit a core's cache, and enough to fill a GPU.
+
+Scores = dict[str, float]  # Percentages by name.
 
 
 class Rows(NamedTuple):
     """Labelled features. The blocks are split over the devices."""
 
     x_BRD: jax.Array
-    labels_BR: jax.Array
+    labels_BR: jax.Array  # With several labels an image, [B, R, C] marks.
     used_BR: jax.Array  # False for padding.
 
 
 def shard_rows(mesh: Mesh, x_ND: np.ndarray, labels_N: np.ndarray) -> Rows:
     """Puts each process's rows on its own devices."""
-    used = np.ones(len(x_ND), bool)
-    return Rows(*(shard_array(mesh, array) for array in (x_ND, labels_N.astype(np.int32), used)))
+    used, labels_N = np.ones(len(x_ND), bool), labels_N.astype(np.int32 if labels_N.ndim == 1 else bool)
+    return Rows(*(shard_array(mesh, array) for array in (x_ND, labels_N, used)))
 
 
 def shard_array(mesh: Mesh, array: np.ndarray) -> jax.Array:
@@ -56,30 +59,52 @@ def hits(scores_RC: Any, labels_R: Any) -> Any:
     own = xp.take_along_axis(scores_RC, xp.maximum(labels_R, 0)[:, None], 1)
     earlier = xp.arange(scores_RC.shape[1]) < labels_R[:, None]
     rank = ((scores_RC > own) | ((scores_RC == own) & earlier)).sum(1, keepdims=True)
-    return (rank < xp.asarray(TOP)) & (labels_R[:, None] != UNKNOWN) & xp.isfinite(own)
+    return (rank < xp.asarray(TOP)) & (labels_R[:, None] >= 0) & xp.isfinite(own)
+
+
+def of_hits(right_NT: np.ndarray, labels_N: np.ndarray) -> Scores:
+    """From `hits`. Balanced accuracy is the mean recall over the classes that `labels_N` has."""
+    _, classes_N, sizes = np.unique(labels_N, return_inverse=True, return_counts=True)
+    scores = {f"top{top}": float(100 * count / len(labels_N)) for top, count in zip(TOP, right_NT.sum(0), strict=True)}
+    return scores | {BALANCED: float(100 * (np.bincount(classes_N, right_NT[:, 0]) / sizes).mean())}
+
+
+def of_rankings(scores_NC: np.ndarray, truth_NC: np.ndarray) -> Scores:
+    """Average precision as scikit-learn has it, averaged over the classes with a positive. NaN ranks last."""
+    results = paired.rankings(np.arange(len(scores_NC)), np.where(np.isnan(scores_NC), -np.inf, scores_NC), truth_NC)
+    return {MAP: float(paired.scores(results, np.ones((1, len(scores_NC))))[0])}
+
+
+def main(scores: Scores) -> float:
+    """The score by which settings are chosen."""
+    return scores[MAP if MAP in scores else TOP1]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _count(mesh: Mesh, rows: Rows, weight_DC: jax.Array, bias_C: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def on_device(rows: Rows, weight_DC: jax.Array, bias_C: jax.Array) -> tuple[jax.Array, jax.Array]:
-        layers = weight_DC.reshape(-1, *weight_DC.shape[-2:]), bias_C.reshape(-1, bias_C.shape[-1])
+def _answers(mesh: Mesh, rows: Rows, weight_LDC: jax.Array, bias_LC: jax.Array, layer: int) -> jax.Array:
+    """One classifier's hits on each row, or with several labels its logits."""
 
+    def on_device(rows: Rows, weight_DC: jax.Array, bias_C: jax.Array) -> jax.Array:
         def in_block(block: Rows) -> jax.Array:
-            x_RD = block.x_BRD[:, -weight_DC.shape[-2] :].astype(weight_DC.dtype)
+            x_RD = block.x_BRD[:, -len(weight_DC) :].astype(weight_DC.dtype)
+            logits = jnp.matmul(x_RD, weight_DC, precision="highest") + bias_C
+            return logits if block.labels_BR.ndim > 1 else hits(logits, block.labels_BR)
 
-            def of_classifier(layer: tuple[jax.Array, jax.Array]) -> jax.Array:
-                right = hits(jnp.matmul(x_RD, layer[0], precision="highest") + layer[1], block.labels_BR)
-                return (right & block.used_BR[:, None]).sum(0)
+        return jax.lax.map(in_block, rows)
 
-            return jax.lax.map(of_classifier, layers)
-
-        return jax.lax.psum((jax.lax.map(in_block, rows).sum(0), rows.used_BR.sum()), sharding.AXES)
-
-    run = jax.shard_map(on_device, mesh=mesh, in_specs=(ROWS, P(), P()), out_specs=P(), check_vma=False)
-    return run(rows, weight_DC, bias_C)
+    run = jax.shard_map(on_device, mesh=mesh, in_specs=(ROWS, P(), P()), out_specs=ROWS, check_vma=False)
+    weights, biases = weight_LDC.reshape(-1, *weight_LDC.shape[-2:]), bias_LC.reshape(-1, bias_LC.shape[-1])
+    return run(rows, weights[layer], biases[layer])
 
 
-def linear_accuracy(mesh: Mesh, rows: Rows, weight_DC: jax.Array, bias_C: jax.Array) -> np.ndarray:
-    """[..., len(TOP)] percentages, for weights with any leading axes. Narrower ones take the features' last columns."""
-    right, total = jax.device_get(_count(mesh, rows, weight_DC, bias_C))
-    return 100 * right.astype(np.int64).reshape(*bias_C.shape[:-1], -1) / int(total)
+def linear_scores(mesh: Mesh, rows: Rows, weight_DC: jax.Array, bias_C: jax.Array) -> list[Scores]:
+    """For each classifier along the weights' leading axes, flat. Narrower ones take the features' last columns."""
+    used_BR = local_rows(rows.used_BR)
+
+    def of_all(array: jax.Array) -> np.ndarray:
+        return gather(local_rows(array)[used_BR])
+
+    truth = of_all(rows.labels_BR)
+    score = of_rankings if truth.ndim > 1 else of_hits
+    layers = range(math.prod(bias_C.shape[:-1]))
+    return [score(of_all(_answers(mesh, rows, weight_DC, bias_C, layer)), truth) for layer in layers]

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jssl import data, sharding, trees
 from jssl.data.unreadable import is_tolerable
 from jssl.errors import require
+from jssl.evals import splits
 from jssl.evals.sets import Labelled
 from jssl.predict import Predicted, gather, predict
 from jssl.task import Evaluation, TrainState
@@ -23,6 +24,9 @@ from jssl.trees import Tree
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 30
+
+Pass = Callable[[np.ndarray], Iterator[Predicted]]  # Over the images of these indices.
+Through = Callable[[np.ndarray, Pass], Iterator[Predicted]]
 
 
 class Predictor(NamedTuple):
@@ -48,7 +52,8 @@ class Encoded(NamedTuple):
 
     @property
     def labels_N(self) -> np.ndarray:
-        return self.images.labels[self.indices_N]
+        """With several labels an image, [N, C] marks."""
+        return self.images.truth(self.indices_N)
 
     @property
     def unreadable(self) -> int:
@@ -93,6 +98,10 @@ def predict_in(
             logger.info("Encoded %d%% of %s images.", 100 * batch.done // len(indices), f"{len(indices):,}")
 
 
+def directly(indices: np.ndarray, over: Pass) -> Iterator[Predicted]:
+    return over(indices)
+
+
 def encode(
     predictor: Predictor,
     run: Evaluation,
@@ -100,21 +109,28 @@ def encode(
     sizes: tuple[int, int],
     batch_size: int,
     workers: int | None,
+    through: Through = directly,
 ) -> Encoded:
-    """The features of a set under the test transform, whose `sizes` are those of the resize and of the crop."""
+    """The features of a set under the test transform, whose `sizes` are those of the resize and of the crop.
+
+    `through` may give some batches from elsewhere, and make the pass over the other indices only.
+    """
     batches = -(-len(images.indices) // (run.mesh.size * batch_size))
     most, feed = batches * batch_size * len(run.mesh.local_devices), data.EvalImages(images.dataset, *sizes)
     x_ND, indices, filled = np.empty(0, np.float32), list[np.ndarray](), 0
-    for batch in predictor.over(run, feed, images.indices, batch_size=batch_size, workers=workers):
+    over = functools.partial(predictor.over, run, feed, batch_size=batch_size, workers=workers)
+    for batch in through(images.indices, over):
         if not indices:  # Joining the batches at the end would take twice the memory.
             x_ND = np.empty((most, *batch.outputs.shape[1:]), np.float32)
+        if filled + len(batch.indices) > len(x_ND):  # Kept batches may have been shared among fewer processes.
+            x_ND = np.pad(x_ND, [(0, len(x_ND) // 4 + len(batch.indices))] + [(0, 0)] * (x_ND.ndim - 1))
         x_ND[filled : filled + len(batch.indices)] = batch.outputs
         filled += len(batch.indices)
         indices.append(batch.indices.astype(np.int32))
     return Encoded(images, x_ND[:filled], np.concatenate(indices), total(filled))
 
 
-def require_readable(images: Labelled, read: int, max_unreadable: float) -> None:
+def require_readable(images: splits.Images, read: int, max_unreadable: float) -> None:
     asked = len(images.indices)
     require(
         read and is_tolerable(asked - read, asked, max_unreadable),

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jssl import data, sharding
-from jssl.config.run import EvaluationConfig, EvaluationSet
+from jssl import sharding
+from jssl.config.run import EvaluationConfig
 from jssl.errors import require
-from jssl.evals import accuracy
+from jssl.evals import accuracy, paired
 from jssl.evals.features import Encoded, Predictor, encode
-from jssl.evals.sets import Labelled
+from jssl.evals.knn_sets import LabelledSets as LabelledSets
+from jssl.evals.knn_sets import open_sets as open_sets
 from jssl.predict import gather
 from jssl.task import Evaluation, Metrics
 from jssl.weights import ModelSpec
@@ -26,35 +27,6 @@ TEMPERATURE = 0.07
 _BANK_BLOCK, _QUERY_BLOCK = 2**15, 2**10  # 128 MiB of similarities at a time.
 _RUN = 16
 _EXCHANGED = 2**24  # The most neighbours that all devices together hand in at a time.
-
-
-class LabelledSets(NamedTuple):
-    metric_prefix: str
-    train: Labelled
-    val: Labelled
-
-
-def open_sets(
-    config: EvaluationConfig, data_config: data.DataConfig, training: data.Dataset
-) -> dict[str, LabelledSets]:
-    """The run's k-NN evaluators by name: `knn` for `evaluation.val_path`, and those of `evaluation.sets`."""
-
-    def labelled(path: str, key: str, like: data.Dataset) -> Labelled:
-        require(
-            path or training.labels is not None,
-            f"k-NN needs labels, but data.path has none. Set {key} to images in one folder for each class.",
-        )
-        dataset = data.open_dataset(data_config, path, key=key, like=like.pixels) if path else training
-        return Labelled.of(dataset, key if path else "data.path", config.max_images)
-
-    def open_pair(paths: EvaluationConfig | EvaluationSet, section: str, prefix: str) -> LabelledSets:
-        train = labelled(paths.train_path, f"{section}.train_path", training)
-        val = labelled(paths.val_path, f"{section}.val_path", train.dataset)
-        return LabelledSets(prefix, train, val.matched(train.classes, train.key))
-
-    require("knn" not in config.sets, "The name knn is that of evaluation.val_path. Rename evaluation.sets.knn.")
-    sets = {"knn": open_pair(config, "evaluation", "")} if config.val_path else {}
-    return sets | {name: open_pair(paths, f"evaluation.sets.{name}", f"{name}/") for name, paths in config.sets.items()}
 
 
 def _largest(x_QN: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
@@ -157,6 +129,17 @@ def normalize(x_ND: np.ndarray) -> np.ndarray:
     return x_ND
 
 
+def label_votes(similarity_QK: np.ndarray, classes_QKM: np.ndarray, n_classes: int, temperature: float) -> np.ndarray:
+    """Each class's share of the weight of all K neighbours, of which each has up to M classes and then `n_classes`.
+
+    Average precision compares these shares between images. They are summed in float64, so that whole ones tie.
+    """
+    weights = np.exp((similarity_QK.astype(np.float64) - similarity_QK[:, :1]) / temperature)
+    votes = np.zeros((len(weights), n_classes + 1))
+    np.add.at(votes, (np.arange(len(weights))[:, None, None], classes_QKM), weights[..., None])
+    return (votes[:, :-1] / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
 def score(
     run: Evaluation,
     bank: Encoded,
@@ -164,33 +147,55 @@ def score(
     ks: Sequence[int] = (NEIGHBOURS,),
     temperature: float = TEMPERATURE,
     skipped: int = 0,
-) -> np.ndarray:
-    """[len(ks), len(TOP)] percentages, with the `skipped` nearest neighbours left out. Features have unit length."""
-    train, queries_QD, truth_Q = bank.images, gather(queries.x_ND), gather(queries.labels_N)
-    right, most = np.zeros((len(ks), len(accuracy.TOP)), np.int64), min(max(ks) + skipped, bank.total)
+) -> list[tuple[accuracy.Scores, paired.PerImage]]:
+    """For each of `ks`, with the `skipped` nearest neighbours left out. Features have unit length."""
+    train, queries_QD, indices_Q = bank.images, gather(queries.x_ND), gather(queries.indices_N)
+    truth_Q, n_classes = queries.images.truth(indices_Q), len(train.classes)
+    answers: list[list[np.ndarray]] = [[] for _ in ks]
+    most = min(max(ks) + skipped, bank.total)
     for part, similarity, found in search(queries_QD, bank.x_ND, bank.indices_N, most, run):
-        neighbours = similarity[:, skipped:], train.labels[found[:, skipped:]]
-        for row, k in enumerate(ks):
-            votes = class_scores(*neighbours, len(train.classes), k, temperature)
-            right[row] += accuracy.hits(votes, truth_Q[part]).sum(0)
-    return 100 * right / queries.total
+        for own, k in zip(answers, ks, strict=True):
+            if train.several:
+                near = np.s_[:, skipped : skipped + k]
+                own.append(label_votes(similarity[near], train.several.positions(found[near]), n_classes, temperature))
+            else:
+                votes = class_scores(
+                    similarity[:, skipped:], train.labels[found[:, skipped:]], n_classes, k, temperature
+                )
+                own.append(accuracy.hits(votes, truth_Q[part]))
+    joined = map(np.concatenate, answers)
+    if train.several:
+        return [(accuracy.of_rankings(x, truth_Q), paired.rankings(indices_Q, x, truth_Q)) for x in joined]
+    return [(accuracy.of_hits(x, truth_Q), paired.hits(indices_Q, x[:, 0])) for x in joined]
 
 
-def evaluate(
+def judged(run: Evaluation, bank: Encoded, queries: Encoded) -> tuple[Metrics, paired.PerImage]:
+    """The scores that a training run logs, the main one first, and what that is made of. Features have unit length."""
+    ((scores, per_image),) = score(run, bank, queries)
+    metrics = {f"knn_{name}": value for name, value in scores.items() if name != "top5"}
+    unreadable = bank.unreadable + queries.unreadable
+    return metrics | {"knn_val_images": queries.total} | (
+        {"knn_unreadable": unreadable} if unreadable else {}
+    ), per_image
+
+
+def evaluate_each(
     predictor: Predictor,
     sets: LabelledSets,
     spec: ModelSpec,
     config: EvaluationConfig,
     workers: int | None,
     run: Evaluation,
-) -> Metrics:
-    """The score that a training run logs."""
+) -> tuple[Metrics, paired.PerImage]:
+    """`judged`, for a network of the training state. The metrics have the prefix of `sets`."""
     sizes = spec.resize_size, spec.crop_size
     bank, queries = (encode(predictor, run, x, sizes, config.batch_size, workers) for x in (sets.train, sets.val))
     require(bank.total and queries.total, "No image of a k-NN set could be read. The log names the files.")
     for encoded in bank, queries:
         normalize(encoded.x_ND)
-    scores = {"knn_top1": float(score(run, bank, queries)[0, 0]), "knn_val_images": queries.total}
-    if unreadable := bank.unreadable + queries.unreadable:
-        scores["knn_unreadable"] = unreadable
-    return {sets.metric_prefix + name: value for name, value in scores.items()}
+    metrics, per_image = judged(run, bank, queries)
+    return {sets.metric_prefix + name: value for name, value in metrics.items()}, per_image
+
+
+def evaluate(*arguments: Any) -> Metrics:
+    return evaluate_each(*arguments)[0]

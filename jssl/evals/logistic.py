@@ -1,8 +1,9 @@
 """Multinomial logistic regression by L-BFGS in float64, on rows that are spread over all devices.
 
-It minimises C·ΣCE + ½‖W‖² with a free intercept, divided by C·n as scikit-learn does. The search runs in coordinates
-in which the features are centred and the objective is about equally curved in all directions. That leaves the minimum
-where it is, and reaches it in fewer iterations. D width, K classes.
+It minimises C·ΣCE + ½‖W‖² with a free intercept, divided by C·n as scikit-learn does. With several labels an image, CE
+is the sum of a binary one for each class. The search runs in coordinates in which the features are centred and the
+objective is about equally curved in all directions. That leaves the minimum where it is, and reaches it in fewer
+iterations. D width, K classes.
 """
 
 import functools
@@ -26,7 +27,7 @@ _LEAST_GAIN = 64 * np.finfo(np.float64).eps  # scikit-learn also stops when an i
 
 class Model(NamedTuple):
     weight_DK: jax.Array
-    bias_K: jax.Array  # -inf for a class without rows.
+    bias_K: jax.Array  # -inf for a class without rows, or with several labels one that all rows have.
 
 
 class Fit(NamedTuple):
@@ -74,10 +75,9 @@ class Problem:
             return Fit(model, int(search.iterations), bool(search.converged))
 
 
-def score(mesh: Mesh, rows: Rows, model: Model) -> np.ndarray:
-    """The percentages of `accuracy.TOP`."""
+def score(mesh: Mesh, rows: Rows, model: Model) -> accuracy.Scores:
     with jax.enable_x64():
-        return accuracy.linear_accuracy(mesh, rows, *model)
+        return accuracy.linear_scores(mesh, rows, *model)[0]
 
 
 def _total(mesh: Mesh, function: Callable[..., Any], rows: Rows, *shared: Any) -> Any:
@@ -98,21 +98,27 @@ def _total(mesh: Mesh, function: Callable[..., Any], rows: Rows, *shared: Any) -
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _moments(mesh: Mesh, n_classes: int, rows: Rows) -> _Moments:
     def sums(x: jax.Array, labels: jax.Array, used: jax.Array) -> Any:
-        return jnp.zeros(n_classes).at[labels].add(used), used @ x, (x.T * used) @ x
+        counts = used @ labels if labels.ndim > 1 else jnp.zeros(n_classes).at[labels].add(used)
+        return used.sum(), counts, used @ x, (x.T * used) @ x
 
-    counts, total, products = _total(mesh, sums, rows)
-    mean = total / counts.sum()
-    variances, axes = jnp.linalg.eigh(products / counts.sum() - jnp.outer(mean, mean))
-    return _Moments(counts.sum(), counts > 0, mean, jnp.maximum(variances, 0), axes)
+    n_rows, counts, total, products = _total(mesh, sums, rows)
+    mean, present = total / n_rows, (counts > 0) & ((counts < n_rows) | (rows.labels_BR.ndim == 2))
+    variances, axes = jnp.linalg.eigh(products / n_rows - jnp.outer(mean, mean))
+    return _Moments(n_rows, present, mean, jnp.maximum(variances, 0), axes)
 
 
 def _cross_entropy(x: jax.Array, labels: jax.Array, used: jax.Array, model: Model) -> tuple[jax.Array, Model]:
     """A block's sum, and its gradient."""
-    logits, is_label = x @ model.weight_DK + model.bias_K, labels[:, None] == jnp.arange(len(model.bias_K))
-    logits -= logits.max(1, keepdims=True)
-    odds = jnp.exp(logits)
-    losses = jnp.log(odds.sum(1)) - jnp.where(is_label, logits, 0).sum(1)
-    errors = (odds / odds.sum(1, keepdims=True) - is_label) * used[:, None]
+    logits = x @ model.weight_DK + model.bias_K
+    if labels.ndim > 1:
+        is_label = labels & jnp.isfinite(model.bias_K)
+        losses, chances = jax.nn.softplus(jnp.where(is_label, -logits, logits)).sum(1), jax.nn.sigmoid(logits)
+    else:
+        is_label, logits = labels[:, None] == jnp.arange(len(model.bias_K)), logits - logits.max(1, keepdims=True)
+        odds = jnp.exp(logits)
+        losses = jnp.log(odds.sum(1)) - jnp.where(is_label, logits, 0).sum(1)
+        chances = odds / odds.sum(1, keepdims=True)
+    errors = (chances - is_label) * used[:, None]
     return jnp.where(used > 0, losses, 0).sum(), Model((errors.T @ x).T, errors.sum(0))
 
 
@@ -128,7 +134,9 @@ def _begin(mesh: Mesh, rows: Rows, moments: _Moments, c: float, start: Model) ->
     weight, bias = start.weight_DK, jnp.nan_to_num(start.bias_K, neginf=0)
     loss = _total(mesh, _cross_entropy, rows, Model(weight, jnp.where(moments.present_K, bias, -jnp.inf)))[0]
     # The softmax's curvature, p(1 - p) averaged over the classes, shrinks as the loss does.
-    curvature = jnp.clip(loss / moments.n_rows, 1e-8, 1) / moments.present_K.sum()
+    n_present = jnp.maximum(moments.present_K.sum(), 1)
+    most = 1 if rows.labels_BR.ndim == 2 else n_present / 4  # A sigmoid's is a quarter at most.
+    curvature = jnp.clip(loss / moments.n_rows, 1e-8, most) / n_present
     scale = jnp.append(curvature * moments.variances_D + 1 / (c * moments.n_rows), curvature)[:, None] ** -0.5
     point = jnp.vstack([moments.axes_DD.T @ weight, bias + moments.mean_D @ weight]) / scale
     state = jax.tree.map(lambda x: x.astype(x.dtype), optax.lbfgs().init(point))  # No weak types, so one compilation.

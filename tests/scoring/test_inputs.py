@@ -53,7 +53,7 @@ def test_the_sizes_are_the_reference_s_unless_the_encoder_is_smaller(world, tmp_
     ("name", "changes", "message"),
     [
         ("knn", {"encoder": ""}, "--config.encoder=SOURCE"),
-        ("knn", {"evaluation.train_path": ""}, "--config.evaluation.train_path=FOLDER"),
+        ("knn", {"evaluation.train_path": "", "evaluation.val_path": ""}, "--config.evaluation.train_path=FOLDER"),
         ("linear", {"evaluation.train_path": "", "evaluation.val_path": ""}, "is not set"),
         ("knn", {"evaluation.crop_size": 30}, "patch size 4"),
         ("knn", {"evaluation.resize_size": 8}, "less than the crop"),

@@ -44,4 +44,4 @@ def _of_kept(
             indices, cls_ND = map(np.concatenate, zip(*((own, x[:, 0].copy()) for own, x in batches), strict=True))
         return Encoded(images, knn.normalize(cls_ND), indices.astype(np.int32), total(len(indices)))
 
-    return float(knn.score(run, encoded(sets.train), encoded(sets.val))[0, 0])
+    return float(knn.judged(run, encoded(sets.train), encoded(sets.val))[0][sets.metric])

@@ -16,11 +16,12 @@ from jssl.compute import Compute
 from jssl.config import links, schema
 from jssl.config.run import EvaluationConfig, EvaluationSet, PerDevice
 from jssl.errors import UsageError, require
-from jssl.evals import features, frozen
-from jssl.evals.features import Encoded, Predictor
+from jssl.evals import features, frozen, kept, sets
+from jssl.evals.features import Encoded, Predictor, Through
 from jssl.evals.sets import Labelled
 from jssl.task import Evaluation, Feed, Inputs, Metrics, Objective, Task, Weights
 from jssl.tasks.scoring.config import ScoringConfig
+from jssl.trainer import cluster
 
 logger = logging.getLogger(__name__)
 
@@ -54,28 +55,48 @@ class Scored(Generic[C]):
         """Of the resize and of the crop."""
         return _sizes(self.config, self.encoder)
 
-    def open_set(self, path: str, key: str, train: Labelled | None = None) -> Labelled:
-        """A set that is scored has its classes matched to those of `train`, and its pixels read by the same rule."""
+    def open_set(self, path: str, key: str, train: Labelled) -> Labelled:
+        """A further set has its classes matched to those of `train`, and its pixels read by the same rule."""
         config = self.config
-        key = "data.path" if not path and train is None and config.data.path else key
-        chosen = None if key == "data.path" else path
-        like = train.dataset.pixels if train else self.encoder.pixels
-        dataset = data.open_dataset(config.data, chosen, key=key, like=like)
-        images = Labelled.of(dataset, key, config.evaluation.max_images)
-        require(train or len(images.classes) > 1, f"{key} has one class only. Name images of two classes or more.")
-        return images.matched(train.classes, train.key) if train else images
+        dataset = data.open_dataset(config.data, path, key=key, like=train.dataset.pixels)
+        images = train.scoring(dataset, key, config.data.multi_label).at_most(config.evaluation.max_images)
+        sets.note_absent_classes(images)
+        return images
 
     def open_pair(self, paths: EvaluationConfig | EvaluationSet, section: str) -> tuple[Labelled, Labelled]:
-        train = self.open_set(paths.train_path, f"{section}.train_path")
-        return train, self.open_set(paths.val_path, f"{section}.val_path", train)
+        """If only one set is named, a share of it is held out."""
+        config, key, val_key = self.config, f"{section}.train_path", f"{section}.val_path"
+        path, val_path = paths.train_path or None, paths.val_path
+        if not path:
+            key, path, val_path = (
+                ("data.path", None, val_path) if config.data.path else (val_key if val_path else key, val_path, "")
+            )
+        dataset = data.open_dataset(config.data, path, key=key, like=self.encoder.pixels)
+        if val_path:
+            other = data.open_dataset(config.data, val_path, key=val_key, like=dataset.pixels)
+            train, val = sets.pair((dataset, key), (other, val_key), config.data.multi_label)
+        else:
+            train, val = Labelled.as_found(dataset, key, config.data.multi_label).split(config.train.seed)
+        require(
+            train.several or len(train.classes) > 1, f"{key} has one class only. Name images of two classes or more."
+        )
+        train, val = (images.at_most(config.evaluation.max_images) for images in (train, val))
+        sets.note_absent_classes(val)
+        return train, val
 
     def tries(self, train: Labelled) -> list[np.ndarray]:
         return train.tries(self.config.few_shot.k_or_percent, self.config.few_shot.n_tries, self.config.train.seed)
 
     def encode_cls(self, run: Evaluation, images: Labelled) -> Encoded:
-        return self.encode(self.encoder.cls_predictor, self.encoder.spec.backbone.width, run, images)
+        """They are kept, for a job that is pre-empted."""
+        precision, seed = self.config.compute_precision.matmul_precision, self.config.train.seed
+        what = "cls", kept.identity(self.encoder, images.dataset), self.sizes, precision, seed
+        through = functools.partial(kept.batches, run, what)
+        return self.encode(self.encoder.cls_predictor, self.encoder.spec.backbone.width, run, images, through)
 
-    def encode(self, predictor: Predictor, width: int, run: Evaluation, images: Labelled) -> Encoded:
+    def encode(
+        self, predictor: Predictor, width: int, run: Evaluation, images: Labelled, through: Through = features.directly
+    ) -> Encoded:
         count, config, local = len(images.indices), self.config, run.mesh.local_devices
         on_node = len(local) * run.processes_per_node / run.mesh.size
         require_room(images, 4 * width * count * on_node, _host_memory(), "a node")
@@ -85,7 +106,9 @@ class Scored(Generic[C]):
             *(f"{count:,}", images.key, *self.sizes, dtype, run.mesh.size, local[0].device_kind),
         )
         with jax.default_matmul_precision(config.compute_precision.for_jax):
-            encoded = features.encode(predictor, run, images, self.sizes, config.evaluation.batch_size, workers)
+            encoded = features.encode(
+                predictor, run, images, self.sizes, config.evaluation.batch_size, workers, through
+            )
         features.require_readable(images, encoded.total, config.data.max_unreadable)
         broken = features.total(np.count_nonzero(~np.isfinite(encoded.x_ND.sum(1))))
         require(
@@ -101,17 +124,36 @@ Score = Callable[[Scored[C], Evaluation, str], Metrics]
 
 
 def without_steps(scored: Scored[C], complete: bool, prepare: Callable[[Labelled, Labelled], Score[C]]) -> Inputs[C]:
-    """A protocol that trains nothing in the state. Its evaluators do all the work, one for each pair of sets."""
+    """A protocol with an evaluator for each pair of labelled sets."""
     evaluation, protocol = scored.config.evaluation, scored.config.task
     scores: dict[str, Score[C]] = {}
-    if evaluation.val_path or (complete and not evaluation.sets):
+    if evaluation.val_path or evaluation.train_path or (complete and not evaluation.sets):
         scores[""] = prepare(*scored.open_pair(evaluation, "evaluation"))
     for name, paths in evaluation.sets.items():
         scores[name] = prepare(*scored.open_pair(paths, f"evaluation.sets.{name}"))
 
-    def evaluate(scored: Scored[C], name: str, run: Evaluation) -> Metrics:
+    def evaluate(name: str, scored: Scored[C], run: Evaluation) -> Metrics:
         found = scores[name](scored, run, f"{protocol}-{name}" if name else protocol)
         return {f"{name}/{key}" if name else key: value for key, value in found.items()}
+
+    return step_free(scored, {name or protocol: functools.partial(evaluate, name) for name in scores})
+
+
+def step_free(scored: Scored[C], evaluators: Mapping[str, Callable[[Scored[C], Evaluation], Metrics]]) -> Inputs[C]:
+    """A protocol that trains nothing in the state. The features that its evaluators keep last until all are done."""
+    protocol, names = scored.config.task, list(evaluators)
+
+    def evaluate(scored: Scored[C], name: str, run: Evaluation) -> Metrics:
+        if name == names[0] and not scored.config.checkpointing.resume:
+            cluster.on_first_process(lambda: kept.discard(run))
+        try:
+            found = evaluators[name](scored, run)
+        except UsageError:
+            kept.discard(run)  # They may lack images that the user is about to repair.
+            raise
+        if name == names[-1]:
+            kept.discard(run)
+        return found
 
     def no_step(*_: object) -> NoReturn:
         raise UsageError(f"{protocol} has no training step to plan or time. `jssl bench embed` times an encoder.")
@@ -125,7 +167,7 @@ def without_steps(scored: Scored[C], complete: bool, prepare: Callable[[Labelled
             feed=cast(Feed, None),
             phase=no_step,
             weights=Weights(initial=lambda shapes: own.encoder.initial_weights()),
-            evaluators={name or protocol: functools.partial(evaluate, own, name) for name in scores},
+            evaluators={name: functools.partial(evaluate, own, name) for name in names},
         )
 
     sizes = {"train.batch_size": PerDevice(1), "train.group_size": 1, "train.micro_batch_size": 1}  # They fit anywhere.

@@ -10,6 +10,7 @@ from jssl import data
 from jssl.config.run import TrainConfig
 from jssl.data import geometry
 from jssl.data.feed import Spec
+from jssl.data.label_sets import LabelSets
 from jssl.data.order import Draw, SampleOrder, generator
 from jssl.task import Group
 from jssl.tasks.scoring.config import LinearSettings
@@ -26,25 +27,31 @@ class CropFeed(data.SampleFeed):
         size: int,
         settings: LinearSettings,
         train: TrainConfig,
+        several: LabelSets | None = None,
     ) -> None:
         super().__init__(dataset, group_size=train.group_size, batch_size=train.batch_size, seed=train.seed)
         self.tries, self.pixels, self.size, self.scale = tries, pixels, size, settings.crop_scale
+        self.several = several
         self.orientation = data.CropsConfig(horizontal_flips=settings.horizontal_flips)
 
     def spec(self, variant: None) -> Spec:
         image = (self.size, self.size, self.pixels.channels), self.pixels.dtype
-        return data.make_spec((len(self.tries), self.group_size), images=image, labels=((), np.int32))
+        labels = ((len(self.several.classes),), "bool") if self.several else ((), "int32")
+        return data.make_spec((len(self.tries), self.group_size), images=image, labels=labels)
 
     def fill(self, group: Group, step: int, index: int) -> None:
         enough = math.ceil(self.size * math.sqrt(geometry.MAX_ASPECT / self.scale[0]))
-        read = functools.partial(self.dataset.sample, enough=enough)
         for number, order in enumerate(self._orders):
             for row, position in enumerate(self.positions(step, index)):
-                sample = self.first_readable(group, order.candidates(position), read)
+                image, sample = self.first_readable(
+                    group, order.candidates(position), lambda i: (i, self.dataset.sample(i, enough))
+                )
                 self._crop(
                     group["images"][number, row], sample.pixels, generator(self.seed, Draw.VIEWS, position, number)
                 )
-                group["labels"][number, row] = sample.label
+                group["labels"][number, row] = (
+                    self.several.marks(np.array([image]))[0] if self.several else sample.label
+                )
 
     def _crop(self, crop: np.ndarray, image: np.ndarray, rng: np.random.Generator) -> None:
         draws = rng.random(geometry.BOX_DRAWS).tolist()

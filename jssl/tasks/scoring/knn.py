@@ -6,18 +6,23 @@ import logging
 import numpy as np
 
 from jssl.errors import require
-from jssl.evals import knn
+from jssl.evals import knn, splits
 from jssl.evals.sets import Labelled
 from jssl.task import Evaluation, Inputs, Metrics, TaskKind
 from jssl.tasks.scoring import results
-from jssl.tasks.scoring.base import Scored, without_steps
+from jssl.tasks.scoring.base import Score, Scored, without_steps
 from jssl.tasks.scoring.config import KnnConfig
 
 logger = logging.getLogger(__name__)
 
 
 def open_inputs(config: KnnConfig, complete: bool) -> Inputs[KnnConfig]:
-    return without_steps(Scored.open(config), complete, lambda train, val: functools.partial(score, train, val))
+    def prepare(train: Labelled, val: Labelled) -> Score[KnnConfig]:
+        if not config.knn.skip_first_nn:  # Which is for a set that overlaps on purpose.
+            splits.warn_of_overlap(train, val)
+        return functools.partial(score, train, val)
+
+    return without_steps(Scored.open(config), complete, prepare)
 
 
 def score(train: Labelled, val: Labelled, scored: Scored[KnnConfig], run: Evaluation, table: str) -> Metrics:
@@ -31,11 +36,11 @@ def score(train: Labelled, val: Labelled, scored: Scored[KnnConfig], run: Evalua
         own = bank.only(indices)
         require(own.total > skipped, f"{train.key} leaves no image to vote. Name a larger set.")
         logger.info("Searching %s images for the neighbours of %s.", f"{own.total:,}", f"{queries.total:,}")
-        scores.append(knn.score(run, own, queries, ks, settings.temperature, skipped))
+        scores.append([found for found, _ in knn.score(run, own, queries, ks, settings.temperature, skipped)])
         for k, found in zip(ks, scores[-1], strict=True):
-            rows.append({"try": number, "k": k, "neighbours": min(k, own.total - skipped), **results.by_name(found)})
+            rows.append({"try": number, "k": k, "neighbours": min(k, own.total - skipped), **found})
     results.write_table(run, table, rows)
-    percentages = dict(zip(ks, np.stack(scores, 1), strict=True))
+    percentages = dict(zip(ks, zip(*scores, strict=True), strict=True))
     metrics = results.over_tries(percentages[knn.NEIGHBOURS], "knn_{}")
     for k in settings.ks:
         metrics |= results.over_tries(percentages[k], f"knn_k{k}_{{}}")

@@ -7,18 +7,19 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jssl import data, optim, schedules
+from jssl import data, optim, schedules, trees
 from jssl.compute import Compute
-from jssl.data import ranges
+from jssl.config import schema
+from jssl.data import columns, ranges
 from jssl.errors import require
-from jssl.evals import accuracy, frozen
+from jssl.evals import accuracy, frozen, splits
 from jssl.evals.features import Encoded, Predictor
 from jssl.evals.sets import Labelled
 from jssl.task import (
@@ -50,6 +51,21 @@ RATES_BATCH = 256  # The batch size for which the rates are given.
 _ASSUMED_CLASSES = 1000  # For a plan that is made without data.
 
 
+class _Sets(NamedTuple):
+    train: Labelled
+    scored: dict[str, Labelled]
+    tries: list[np.ndarray]
+
+
+def _open_sets(scored: Scored[LinearConfig]) -> _Sets:
+    train, val = scored.open_pair(scored.config.evaluation, "evaluation")
+    paths = scored.config.linear.test_paths
+    sets = {VAL: val} | {name: scored.open_set(x, f"linear.test_paths.{name}", train) for name, x in paths.items()}
+    for images in sets.values():
+        splits.warn_of_overlap(train, images)
+    return _Sets(train, sets, scored.tries(train))
+
+
 def open_inputs(config: LinearConfig, complete: bool) -> Inputs[LinearConfig]:
     scored, deepest = Scored.open(config), max(config.linear.n_last_blocks_list)
     require(
@@ -57,21 +73,25 @@ def open_inputs(config: LinearConfig, complete: bool) -> Inputs[LinearConfig]:
         f"linear.n_last_blocks_list holds {deepest}, but can go up to {scored.encoder.n_layers} for this encoder. "
         "Use a smaller number.",
     )
-    train, sets, tries = None, dict[str, Labelled](), [np.arange(0)] * config.few_shot.n_tries
-    if complete or config.evaluation.val_path:
-        train, sets[VAL] = scored.open_pair(config.evaluation, "evaluation")
-        for name, path in config.linear.test_paths.items():
-            sets[name] = scored.open_set(path, f"linear.test_paths.{name}", train)
-        tries = scored.tries(train)
-        if train.dataset.pixels.is_picture:  # The run stores the range by which deeper images become pictures.
-            scored = scored.with_changes({"data.value_range": train.dataset.pixels.value_range})
+    evaluation = config.evaluation
+    opened = _open_sets(scored) if complete or evaluation.val_path or evaluation.train_path else None
+    if opened and opened.train.dataset.pixels.is_picture:  # The run stores the range by which deeper images are read.
+        scored = scored.with_changes({"data.value_range": opened.train.dataset.pixels.value_range})
 
     def build(config: LinearConfig, compute: Compute, n_devices: int) -> Task:
         own, unreadable = scored.resolved(config, compute), data.UnreadableLog(config.data)
+        train, sets, tries = opened or (None, {}, [np.arange(0)] * config.few_shot.n_tries)
+        if train and train.several and config.data.multi_label is False:  # A stored run that took one label an image.
+            require(
+                not config.train.passes,
+                "This run began with the images that have one label. To go on, pass --config.data.multi_label=False.",
+            )
+            train, sets, tries = _open_sets(own)
         for images in filter(None, [train, *sets.values()]):
             images.dataset.use_range(config.data.value_range)
         dataset, n_classes = (train.dataset, len(train.classes)) if train else (None, _ASSUMED_CLASSES)
-        feed = CropFeed(dataset, tries, own.encoder.pixels, own.sizes[1], config.linear, config.train)
+        several = train.several if train else None
+        feed = CropFeed(dataset, tries, own.encoder.pixels, own.sizes[1], config.linear, config.train, several)
         return Task(
             objective=_objective(config, own.encoder, n_classes),
             feed=feed,
@@ -83,7 +103,7 @@ def open_inputs(config: LinearConfig, complete: bool) -> Inputs[LinearConfig]:
             ),
             evaluators={"linear": _evaluator(own, sets)} if sets else {},
             hooks=Hooks(
-                check_group=lambda group: unreadable.add(group, group["labels"].size),
+                check_group=lambda group: unreadable.add(group, len(tries) * feed.group_size),
                 on_finish=functools.partial(_conclude, config),
             ),
         )
@@ -91,10 +111,36 @@ def open_inputs(config: LinearConfig, complete: bool) -> Inputs[LinearConfig]:
     return Inputs(
         config=scored.config,
         build=build,
-        n_images=len(tries[0]) if train else None,
-        fingerprint=train.dataset.fingerprint if train else None,
+        n_images=len(opened.tries[0]) if opened else None,
+        fingerprint=_fingerprint(opened.train.dataset) if opened else None,
         workers=config.data.workers,
     )
+
+
+def _fingerprint(dataset: data.Dataset) -> str:
+    return dataset.fingerprint + columns.label_digest(dataset.sources)
+
+
+def _resumed(config: LinearConfig, stored: Mapping[str, Any]) -> LinearConfig:
+    """The images that are held out must be those that the run has never trained on."""
+
+    def holds_out(values: Mapping[str, Any]) -> bool:
+        return not (values["evaluation.val_path"] and (values["evaluation.train_path"] or values["data.path"]))
+
+    if stored:
+        before, now = holds_out(stored), holds_out(trees.flatten(schema.to_plain(config)))
+        require(
+            before or not now, "This run trains on all of its images, so none can be held out. Set evaluation.val_path."
+        )
+        require(
+            now or not before or config.mode == "eval",
+            "This run holds a share of its images out. Go on with that one set, and name others in linear.test_paths.",
+        )
+        require(
+            not now or stored["train.seed"] == config.train.seed,
+            f"This run's images were held out by train.seed={stored['train.seed']}. Set it to that.",
+        )
+    return config
 
 
 def _features(encoder: frozen.Frozen, depth: int, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
@@ -127,8 +173,12 @@ def _objective(config: LinearConfig, encoder: frozen.Frozen, n_classes: int) -> 
         for layer in params[UNIT].values():
             weight_TLFC, bias_TLC = layer["weight"], layer["bias"]
             logits = jnp.einsum("tbf,tlfc->tlbc", x_TBF[..., -weight_TLFC.shape[2] :], weight_TLFC)
-            logits, labels = logits + bias_TLC[:, :, None], jnp.broadcast_to(labels_TB[:, None], logits.shape[:3])
-            total += optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(2).sum()
+            logits, labels = logits + bias_TLC[:, :, None], labels_TB[:, None].repeat(logits.shape[1], 1)
+            if labels.ndim == logits.ndim:  # Several labels an image: each class is a logistic regression of its own.
+                losses = optax.sigmoid_binary_cross_entropy(logits, labels).sum(3)
+            else:
+                losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+            total += losses.mean(2).sum()
         return Losses({UNIT: total}, {})
 
     return Objective(init=init, optimizer=lambda unit, params: _sgd(config, params), loss=loss)
@@ -172,25 +222,31 @@ def _evaluate(config: LinearConfig, encoded: Callable[[Evaluation, str], Encoded
         f"mode is eval, but {run.folder} holds no trained classifiers. Train them first, with mode=train.",
     )
 
-    def percentages(features: Encoded) -> np.ndarray:
-        """[T, classifiers, len(TOP)]."""
-        rows = accuracy.shard_rows(run.mesh, features.x_ND, features.labels_N)
+    def of_classifiers(features: Encoded) -> list[list[accuracy.Scores]]:
+        """For each try, in the order of `grid`."""
+        rows, n_rates = (
+            accuracy.shard_rows(run.mesh, features.x_ND, features.labels_N),
+            len(config.linear.learning_rates),
+        )
         layers = (run.state.params[UNIT][f"last_{depth}"] for depth in depths)
-        return np.concatenate([accuracy.linear_accuracy(run.mesh, rows, x["weight"], x["bias"]) for x in layers], 1)
+        found = [accuracy.linear_scores(run.mesh, rows, x["weight"], x["bias"]) for x in layers]
+        starts = range(0, len(found[0]), n_rates)
+        return [[scores for own in found for scores in own[start : start + n_rates]] for start in starts]
 
     scale = config.train.batch_size / RATES_BATCH
     grid = [(depth, rate) for depth in depths for rate in config.linear.learning_rates]
     names = [VAL] if is_training and step < config.train.end else [VAL, *config.linear.test_paths]
     sets = {name: encoded(run, name) for name in names}
-    scores = {name: percentages(features) for name, features in sets.items()}
-    best_T, rows, metrics = scores[VAL][..., 0].argmax(1), [], Metrics()
+    scores = {name: of_classifiers(features) for name, features in sets.items()}
+    best_T, rows, metrics = [np.argmax(list(map(accuracy.main, own))) for own in scores[VAL]], [], Metrics()
     for name, found in scores.items():
-        metrics |= results.over_tries(found[np.arange(len(found)), best_T], "{}" if name == VAL else name + "/{}")
-        for number, index in np.ndindex(found.shape[:2]):
+        chosen = [own[best] for own, best in zip(found, best_T, strict=True)]
+        metrics |= results.over_tries(chosen, "{}" if name == VAL else name + "/{}")
+        for number, index in np.ndindex(len(found), len(grid)):
             (depth, rate), is_best = grid[index], bool(index == best_T[number])
             if name == VAL or is_best:
                 row = {"try": number + 1, "set": name, "last_blocks": depth, "lr": rate, "scaled_lr": rate * scale}
-                rows.append(row | results.by_name(found[number, index]) | {"best": is_best})
+                rows.append(row | found[number][index] | {"best": is_best})
     if step > config.train.start:
         results.write_table(run, "linear" if is_training else "linear-eval", rows)
     if len(best_T) == 1:
@@ -201,7 +257,13 @@ def _evaluate(config: LinearConfig, encoded: Callable[[Evaluation, str], Encoded
 
 def _conclude(config: LinearConfig, workdir: Path, evaluations: list[Metrics]) -> None:
     if evaluations and evaluations[-1]["step"] == config.train.end:
-        logger.info("The best classifier's top-1 accuracy is %.2f%%.", evaluations[-1]["top1"])
+        if accuracy.MAP in (last := evaluations[-1]):
+            logger.info("The best classifier's mean average precision is %.2f%%.", last[accuracy.MAP])
+        else:
+            balanced = (
+                f", and its balanced accuracy {last[accuracy.BALANCED]:.2f}%" if accuracy.BALANCED in last else ""
+            )
+            logger.info("The best classifier's top-1 accuracy is %.2f%%%s.", last[accuracy.TOP1], balanced)
     else:
         logger.info("The classifiers have not been scored. Run the same command with --config.mode=eval.")
 
@@ -209,7 +271,8 @@ def _conclude(config: LinearConfig, workdir: Path, evaluations: list[Metrics]) -
 LINEAR = TaskKind(
     Config=LinearConfig,
     open=open_inputs,
-    added_keys=ranges.ADDED_KEYS,
-    fixed_keys=("encoder", "linear", "few_shot", "evaluation.crop_size", "evaluation.max_images"),
+    added_keys={**ranges.ADDED_KEYS, "data.multi_label": False},
+    fixed_keys=("encoder", "linear", "few_shot", "evaluation.crop_size", "evaluation.max_images", "data.multi_label"),
     free_keys=("linear.test_paths",),
+    resumed=_resumed,
 )

@@ -7,21 +7,29 @@ from typing import Any
 import numpy as np
 
 from jssl.errors import require
-from jssl.evals import accuracy, logistic
-from jssl.evals.sets import UNKNOWN, Labelled
+from jssl.evals import accuracy, logistic, splits
+from jssl.evals.sets import Labelled
 from jssl.task import Evaluation, Inputs, Metrics, TaskKind
 from jssl.tasks.scoring import results
-from jssl.tasks.scoring.base import Scored, require_room, without_steps
+from jssl.tasks.scoring.base import Score, Scored, require_room, without_steps
 from jssl.tasks.scoring.config import LogregConfig, LogregSettings
 
 logger = logging.getLogger(__name__)
 
 HELD_OUT, HELD_OUT_FEW_SHOT = 0.1, 0.01
+_ROUNDING = 1e-9  # Equal means of precisions may differ by this, as they are summed in another order.
 
 
 def open_inputs(config: LogregConfig, complete: bool) -> Inputs[LogregConfig]:
     scored = Scored.open(config, resizes_to_crop=True)
-    return without_steps(scored, complete, lambda train, val: functools.partial(score, *_split(scored, train), val))
+
+    def prepare(train: Labelled, val: Labelled) -> Score[LogregConfig]:
+        rest, tune = _split(scored, train)
+        for learned in train, *([tune] if tune and config.logreg.tune_path else []):
+            splits.warn_of_overlap(learned, val)
+        return functools.partial(score, rest, tune, val)
+
+    return without_steps(scored, complete, prepare)
 
 
 def score(
@@ -41,7 +49,7 @@ def score(
         x, y, fitted = own.x_ND, own.labels_N, np.ones(len(own.x_ND), bool)
         refit = tune is not None and config.few_shot.k_or_percent is None
         if refit:  # The held-out rows are on the devices from the start, so that both fits share their programs.
-            known = encoded[2].labels_N != UNKNOWN
+            known = (encoded[2].images.labels[encoded[2].indices_N] >= 0) | bool(train.several)
             x, y = np.concatenate([x, encoded[2].x_ND[known]]), np.concatenate([y, encoded[2].labels_N[known]])
             fitted = np.pad(fitted, (0, known.sum()))
         everything = accuracy.shard_rows(mesh, x, y)
@@ -95,15 +103,16 @@ def _sweep(
         for c in values:
             fit = _fit(settings, run, problem, c, fit.model) if rows else fit
             found = logistic.score(run.mesh, tune, fit.model)
-            logger.info("C %.3g | top1 %.2f on the tuning images | %d iterations", c, found[0], fit.iterations)
+            name, value = next(iter(found.items()))
+            logger.info("C %.3g | %s %.2f on the tuning images | %d iterations", c, name, value, fit.iterations)
             rows.append(_row("tune", c, fit, found))
-            if found[0] > best_score:
-                best, best_score = (c, fit), found[0]
+            if value > best_score + _ROUNDING:
+                best, best_score = (c, fit), value
     return *best, rows
 
 
-def _row(images: str, c: float, fit: logistic.Fit, found: np.ndarray) -> dict[str, Any]:
-    return {"set": images, "C": c, **results.by_name(found), "iterations": fit.iterations, "converged": fit.converged}
+def _row(images: str, c: float, fit: logistic.Fit, found: accuracy.Scores) -> dict[str, Any]:
+    return {"set": images, "C": c, **found, "iterations": fit.iterations, "converged": fit.converged}
 
 
 LOGREG = TaskKind(Config=LogregConfig, open=open_inputs)

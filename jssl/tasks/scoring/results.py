@@ -7,23 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jssl.evals.accuracy import TOP
+from jssl.evals.accuracy import Scores
 from jssl.report import tables
 from jssl.task import Evaluation, Metrics
 
 logger = logging.getLogger(__name__)
 
 
-def by_name(percentages: Sequence[float] | np.ndarray) -> dict[str, float]:
-    return {f"top{top}": float(value) for top, value in zip(TOP, percentages, strict=True)}
-
-
-def over_tries(percentages: Sequence[np.ndarray] | np.ndarray, pattern: str = "{}") -> Metrics:
+def over_tries(tries: Sequence[Scores], pattern: str = "{}") -> Metrics:
     """The mean of the tries and, if there are several, their sample standard deviation."""
-    metrics = {pattern.format(name): mean for name, mean in by_name(np.mean(percentages, 0)).items()}
-    if len(percentages) > 1:
-        deviations = by_name(np.std(percentages, 0, ddof=1))
-        metrics |= {f"{pattern.format(name)}_std": value for name, value in deviations.items()}
+    values = {pattern.format(name): [scores[name] for scores in tries] for name in tries[0]}
+    metrics = {name: float(np.mean(own)) for name, own in values.items()}
+    if len(tries) > 1:
+        metrics |= {f"{name}_std": float(np.std(own, ddof=1)) for name, own in values.items()}
     return metrics
 
 
