@@ -1,8 +1,9 @@
-"""Converts an encoder for transformers (hf), timm, or the DINOv3 reference code (dinov3).
+"""Converts an encoder for transformers (hf), timm or the DINOv3 reference code (dinov3), or its adapter for peft.
 
   jssl export runs/adapt:best --format=hf --out=my-encoder
 
-It runs on the CPU, whatever the run was trained on, and refuses a model that the target cannot represent.
+It runs on the CPU, whatever the run was trained on, and refuses a model that the target cannot represent. A LoRA
+run is merged into an ordinary model, in every format but peft.
 """
 
 import argparse
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 _HOW_TO_LOAD = {
     "hf": "transformers.AutoModel.from_pretrained({folder!r})",
     "timm": "timm.create_model({local!r}, pretrained=True)",
+    "peft": "peft.PeftModel.from_pretrained(BASE_MODEL, {folder!r})",
     "dinov3": "torch.load({file!r})['teacher']",
 }
 

@@ -14,29 +14,33 @@ from jssl import __version__
 from jssl.data.pixels import PixelInfo
 from jssl.errors import UsageError, require
 from jssl.weights import safetensors_file, torch_file
-from jssl.weights.layouts import hf, reference, timm
+from jssl.weights.layouts import hf, peft, reference, timm
 from jssl.weights.model import Weights
 from jssl.weights.native import whole_files
 from jssl.weights.tensors import whole
 
 log = logging.getLogger(__name__)
 
-FORMATS = ("hf", "timm", "dinov3")
+FORMATS = ("hf", "timm", "dinov3", "peft")
+_MODEL = "model.safetensors"
 
 
 def export(weights: Weights, format: str, out: Path, overwrite: bool = False) -> list[Path]:
     """Returns the files written, the weights first. `overwrite` allows it to replace the files of an earlier export."""
     require(format in FORMATS, f"The format is {format}; choose from {', '.join(FORMATS)}.")
-    notes = _preprocessing_notes(weights.spec.pixels)
+    notes, metadata = _preprocessing_notes(weights.spec.pixels), {"format": "pt"}
     if format == "dinov3":
         state, config = reference.convert(weights)
         config["jssl_notes"] = notes
         torch_file.import_torch("--format=dinov3")
         name, texts = "teacher_checkpoint.pth", {"config.yaml": yaml.safe_dump(config, sort_keys=False)}
     else:
-        state, configs = (hf if format == "hf" else timm).convert(weights)
-        configs["config.json"] |= {"jssl_version": __version__, "jssl_notes": notes}
-        name, texts = "model.safetensors", {file: json.dumps(x, indent=2) + "\n" for file, x in configs.items()}
+        state, configs = (peft.convert if format == "peft" else hf.convert if format == "hf" else timm.convert)(weights)
+        # peft warns of every key in its config that it does not know.
+        name, marked = (peft.FILE, "preprocessor_config.json") if format == "peft" else (_MODEL, "config.json")
+        configs[marked] |= {"jssl_version": __version__, "jssl_notes": notes}
+        metadata |= {"transformers_version": peft.TRANSFORMERS} if format == "peft" else {}
+        texts = {file: json.dumps(x, indent=2) + "\n" for file, x in configs.items()}
     out, names = Path(os.path.realpath(os.path.expanduser(out))), [name, *texts]  # noqa: PTH111 (Path refuses ~x)
     try:
         _check_destination(out, names, overwrite, weights.file)
@@ -45,7 +49,7 @@ def export(weights: Weights, format: str, out: Path, overwrite: bool = False) ->
                 torch_file.write(partial, state, config)
             else:
                 shapes = {key: tensor.shape for key, tensor in state.items()}
-                safetensors_file.write(partial, shapes, map(whole, state.values()), {"format": "pt"})
+                safetensors_file.write(partial, shapes, map(whole, state.values()), metadata)
             for path, text in zip(others, texts.values(), strict=True):
                 path.write_text(text, encoding="utf-8")
     except OSError as error:
@@ -85,6 +89,11 @@ def _preprocessing_notes(pixels: PixelInfo) -> list[str]:
 
 def _check_destination(out: Path, names: list[str], overwrite: bool, source: Path | None) -> None:
     require(out.is_dir() or not out.exists(), f"{out} is a file. Name a folder with --out.")
+    other = "config.json" if peft.CONFIG in names else peft.CONFIG
+    require(
+        not (out / other).exists(),
+        f"{out} holds {other}, and an adapter and a model cannot share a folder. Choose another --out.",
+    )
     taken = [name for name in names if os.path.lexists(out / name)]
     foreign = [name for name in taken if not _is_exported(out / name)]
     require(
@@ -110,6 +119,8 @@ def _is_exported(path: Path) -> bool:
                 return any(torch_file.CONFIG_KEY.encode() in archive.read(name) for name in pickles)
         except (OSError, zipfile.BadZipFile):
             return False
+    if path.name == peft.CONFIG:
+        return "peft_version" not in _keys(path) and _is_exported(path.with_name(peft.FILE))
     if path.suffix == ".yaml":
         return isinstance(ours := _keys(path).get("jssl"), dict) and "pixels" in ours
     config, processor = (_keys(path.with_name(name)) for name in ("config.json", "preprocessor_config.json"))

@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from jssl.errors import UsageError, require
-from jssl.weights import hub, native, runs, safetensors_file, torch_file, wrappers
-from jssl.weights.layouts import hf, reference, timm
+from jssl.weights import adapters, hub, native, runs, safetensors_file, torch_file, wrappers
+from jssl.weights.layouts import hf, peft, reference, timm
 from jssl.weights.layouts.table import StateDict
 from jssl.weights.model import Weights
 
@@ -27,7 +27,7 @@ _FILE_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_KINDS = "a work folder, a checkpoint, an export, a transformers or timm folder, a weights file or a hub name"
+_KINDS = "a work folder, a checkpoint, an export, a transformers, timm or PEFT folder, a weights file or a hub name"
 SOURCE_HELP = f"{_KINDS}; WORKDIR:best is the best checkpoint, and WORKDIR:NAME one of several students"
 
 
@@ -53,6 +53,10 @@ def open_weights(source: str | os.PathLike[str], within: tuple[str, ...] = ()) -
             return dataclasses.replace(_open_path(folder), origin=hub.pinned(name, folder))
         if path.is_dir() and (".." in path.parts or not path.name):
             path = path.resolve()  # A folder's name tells what it holds.
+        folder = path.parent if path.name in (peft.FILE, peft.PICKLE, peft.CONFIG) else path
+        if (folder / peft.CONFIG).is_file():
+            require(not selectors, f"{path} holds one adapter. Leave out :{':'.join(selectors)}.")
+            return _open_adapter(folder, opener)
         if path.is_file():
             return _open_path(path, ":".join(selectors))
         found = runs.resolve(path, selectors, opener)
@@ -61,9 +65,25 @@ def open_weights(source: str | os.PathLike[str], within: tuple[str, ...] = ()) -
         raise UsageError(f"Cannot read {source}: {error}. Check the path and its permissions.") from error
 
 
+def _open_adapter(folder: Path, opener: adapters.Opener) -> Weights:
+    config, processor = (_read_config(folder / name) for name in (peft.CONFIG, "preprocessor_config.json"))
+    with _understanding(folder / peft.CONFIG):
+        source = peft.base_of(config, folder)
+    file = next((folder / name for name in (peft.FILE, peft.PICKLE) if (folder / name).exists()), folder / peft.FILE)
+    state = (safetensors_file.read if file.name == peft.FILE else torch_file.read)(file)[0]
+    try:
+        base = opener(source)
+    except UsageError as error:
+        raise UsageError(
+            f"The base model of the adapter {folder} cannot be opened. {error} If it has moved, correct "
+            f"base_model_name_or_path in {peft.CONFIG}."
+        ) from error
+    with _understanding(file):
+        return dataclasses.replace(peft.read(state, config, processor, base), file=file, origin=str(folder.resolve()))
+
+
 def _open_path(path: Path, part: str = "") -> Weights:
     if path.is_dir() and not (path / torch_file.INDEX).exists():
-        require(not (path / "adapter_config.json").exists(), f"{path} {wrappers.ADAPTER}")
         candidates = [path / name for name in _FILE_NAMES if (path / name).exists()][:1]
         candidates = candidates or [*path.glob("*.safetensors"), *path.glob("*.pth")]
         candidates = candidates or [file for file in path.iterdir() if file.name.endswith(torch_file.SUFFIXES)]

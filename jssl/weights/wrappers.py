@@ -10,9 +10,9 @@ from jssl.weights.model import HEADS
 
 log = logging.getLogger(__name__)
 
-ADAPTER = (
-    "holds a PEFT adapter, which jssl cannot apply. Merge it into its base model with "
-    "PeftModel.merge_and_unload(), save the result, and name that."
+_ADAPTER = (
+    "holds a PEFT adapter without its adapter_config.json. Name the folder that PeftModel.save_pretrained() writes, or "
+    "merge the adapter with PeftModel.merge_and_unload(), save the result, and name that."
 )
 # What DistributedDataParallel, torch.compile, activation checkpointing and FSDP put into names.
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -21,17 +21,17 @@ _FIRST_LAYER = re.compile(
     r"(|.*?\.)(patch_embed\.proj|embeddings\.patch_embeddings(\.projection)?|stem\.0|downsample_layers\.0\.0"
     r"|(model\.)?stages\.0\.downsample_layers\.0)\.(weight|bias)"
 )
-_CLASSIFIER = re.compile(r"(head|classifier)\.(?!norm\.)")  # timm keeps a ConvNeXt's final norm in its head.
+CLASSIFIER = re.compile(r"(head|classifier)\.(?!norm\.)")  # timm keeps a ConvNeXt's final norm in its head.
 _CONTAINERS = "teacher.", "model.", "state_dict."  # In order of preference.
 _TEACHER = re.compile(r"(?<![a-z])(?<!gram_)(teacher|ema)(?![a-z])")
 
 
 def unwrap(state: StateDict, part: str, path: Path) -> tuple[StateDict, StateDict]:
     """The backbone without its prefix, and its DINO and iBOT heads. `part` chooses among several backbones."""
-    require(not any(".lora_A." in name for name in state), f"{path} {ADAPTER}")
+    require(not any(".lora_A." in name for name in state), f"{path} {_ADAPTER}")
     state = {_WRAPPER.sub("", name): x for name, x in state.items()}
     prefix = _choose(state, part, path)
-    backbone = {name: x for name, x in _below(state, prefix).items() if not _CLASSIFIER.match(name)}
+    backbone = {name: x for name, x in _below(state, prefix).items() if not CLASSIFIER.match(name)}
     parent = prefix.removesuffix("backbone.")
     heads: StateDict = {}
     for head in HEADS if parent != prefix else ():

@@ -271,3 +271,13 @@ def test_the_recipe_s_clusters_give_way_to_a_deeper_head():
 def test_keys_of_adapters_without_a_rank_get_a_warning(caplog):
     tasks.load_config("vitl", {"student.lora_alpha": "4"})
     assert "student.lora_alpha would have no effect, because student.lora_rank is 0" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_stored_run_opens_and_resumes_where_it_has_been_moved_with_its_source(run, tmp_path):
+    """It is `run` at step 2."""
+    moved = shutil.copytree(support.ROOT / "tests" / "fixtures" / "light-run-v1", tmp_path / "moved")
+    stored, ours = (open_weights(folder / "checkpoints" / "2") for folder in (moved / "run", run.folder))
+    assert changed(stored) == changed(ours)
+    rows = support.train(moved / "run", BOTH | {"student.init": moved / "base"})
+    np.testing.assert_allclose(support.column(rows), support.column(support.rows(run.folder))[2:], rtol=1e-4)

@@ -122,6 +122,30 @@ def _table(config: Config) -> Table:
     return _dinov3_table(config) if config["model_type"] == "dinov3_vit" else _dinov2_table(config)
 
 
+def _in_memory(table: Table) -> Table:
+    return {**_DINOV2_IN_MEMORY, **{ours: theirs for ours, theirs in table.items() if ours not in _DINOV2_IN_MEMORY}}
+
+
+def tables(backbone: BackboneConfig) -> list[Table]:
+    """Each naming that transformers has had for such a model. They lose nothing: what it lacks keeps our name."""
+    if backbone.is_convnext:
+        return [CONVNEXT]
+    biases = dict.fromkeys(("query_bias", "key_bias", "value_bias"), True)
+    found = [_dinov3_table(biases)] if backbone.uses_rope else [_dinov2_table({}), _in_memory(_dinov2_table({}))]
+    return [{**table, "{x}": "{x}"} for table in found]
+
+
+def as_loaded(weights: Weights, config: Config) -> StateDict:
+    """A ViT's tensors, by the names that they have in the loaded model of this config."""
+    table = _table(config) if weights.spec.backbone.uses_rope else _in_memory(_table(config))
+    return {"model." * name.startswith("layer.") + name: x for name, x in to_state_dict(weights, table).items()}
+
+
+def with_processor(spec: ModelSpec, processor: Config) -> ModelSpec:
+    found = _preprocessing(processor, {"num_channels": spec.backbone.channels})
+    return schema.build(ModelSpec, schema.to_plain(spec) | found)
+
+
 def read(state: StateDict, config: Config, processor: Config, source: object) -> Weights:
     kind = config["model_type"]
     require(kind in CLASSES, f"its architecture is {kind}, and jssl reads only {', '.join(CLASSES)}.")
@@ -133,7 +157,7 @@ def read(state: StateDict, config: Config, processor: Config, source: object) ->
     spec = schema.build(ModelSpec, {"backbone": schema.to_plain(backbone), **_preprocessing(processor, config)})
     table = _table(config)
     if arch.has(state, r"encoder\.layer\.\d+\.attention\.q_proj\.weight"):
-        table = _DINOV2_IN_MEMORY | {ours: theirs for ours, theirs in table.items() if ours not in _DINOV2_IN_MEMORY}
+        table = _in_memory(table)
     return from_state_dict(state, spec, table, source)
 
 
@@ -201,8 +225,8 @@ def _preprocessing(processor: Config, config: Config) -> Config:
     return {"pixels": schema.to_plain(pixels), "resize_size": max(resize, crop), "crop_size": crop}
 
 
-def convert(weights: Weights) -> tuple[StateDict, dict[str, Config]]:
-    """The state dict, and the JSON files by name."""
+def convert(weights: Weights, loaded: bool = False) -> tuple[StateDict, dict[str, Config]]:
+    """The state dict, with the names of the file or of the `loaded` model, and the JSON files by name."""
     spec, backbone = weights.spec, weights.spec.backbone
     if backbone.is_convnext:
         weights = reshaped(weights)
@@ -229,7 +253,7 @@ def convert(weights: Weights) -> tuple[StateDict, dict[str, Config]]:
             **(_dinov3_config(spec) if backbone.uses_rope else _dinov2_config(weights.spec.backbone)),
         }
     config |= {"architectures": [CLASSES[config["model_type"]]], "num_channels": backbone.channels, "dtype": "float32"}
-    state = to_state_dict(weights, _table(config))
+    state = as_loaded(weights, config) if loaded else to_state_dict(weights, _table(config))
     if config.get("num_register_tokens") == 0:
         state["embeddings.register_tokens"] = lazy.constant((1, 0, backbone.width), 0)
     return state, {"config.json": config, "preprocessor_config.json": _processor(spec)}
