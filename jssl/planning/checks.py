@@ -71,7 +71,7 @@ def disk_need(program: Program, workdir: Path) -> dict[str, Any]:
     milestones = (train.end // every - train.start // every if every else 0) + len(rules.keep_steps)
     # A new checkpoint is written before an old one is deleted.
     kept = min(saves, rules.max_to_keep + len(rules.best) + 1) if rules.max_to_keep else saves
-    exports, export_size = _count_due(train.steps, int(rules.export_period)), 4 * trees.count(program.shapes.params)
+    exports, export_size = _count_due(train.steps, int(rules.export_period)), 4 * program.count_parameters()
     existing = next(folder for folder in (workdir.absolute(), *workdir.absolute().parents) if folder.exists())
     needed, free = (kept + milestones) * size + exports * export_size, shutil.disk_usage(existing).free
     return {

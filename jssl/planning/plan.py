@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jssl import trees
+from jssl.config import schema
 from jssl.config.links import NotYetTrained
 from jssl.errors import UsageError
 from jssl.planning import checks, cost, estimate, gpus, inputs, phases, search
@@ -15,6 +16,7 @@ from jssl.planning.gpus import Target
 from jssl.planning.measure import settings_of
 from jssl.planning.text import GIB
 from jssl.run.stages import Stage
+from jssl.task import Inputs
 from jssl.trainer import workdir
 from jssl.trainer.program import Program
 
@@ -83,8 +85,10 @@ def _plan_stage(stage: Stage, target: Target, folder: Path, limit: int, kernels:
             {"share": p.share, "matmul_tflop": p.matmul_flops / 1e12, "shapes": phases.describe_batch(program, p.step)}
             for p in found
         ],
-        "parameters": trees.count(program.shapes.params),
-        "other_weights": trees.count(program.shapes.aux),
+        "parameters": program.count_parameters(),
+        "trained_parameters": program.count_parameters(trained_only=True),
+        "other_weights": sum(map(trees.count, (program.shapes.params, program.shapes.aux)))
+        - program.count_parameters(),
         "matmul_tflop": found[0].matmul_flops / 1e12,
         "least_step_seconds": least_seconds,
         "least_run_seconds": least_seconds * steps_worth,
@@ -102,11 +106,10 @@ def _plan_stage(stage: Stage, target: Target, folder: Path, limit: int, kernels:
         plan |= {key: plan[key] and factor * plan[key] for key in ("least_run_seconds", "estimated_run_seconds")}
     parts = {name: size / GIB for name, size in memory._asdict().items() if compiles or name != "temporaries"}
     plan |= {"memory_parts_gib": parts, "memory_limit_gib": limit / GIB}
-    plan |= {"fits": False if sum(memory) > limit else compiles or None, "suggestion": None}
-    if compiles and not plan["fits"]:
+    plan |= {"fits": False if sum(memory) > limit else compiles or None, "suggestion": None, "lighter": None}
+    if plan["fits"] is False:
         logger.info("The step needs %.1f GiB of %.1f. Looking for a setting that fits.", sum(memory) / GIB, limit / GIB)
-        if fit := search.find_fit(opened, search.Fit(target, {}, program, memory), step, limit):
-            plan["suggestion"] = _suggestion(fit, step, program, f"stages.{stage.name}." * bool(stage.name))
+        plan |= _remedies(opened, search.Fit(target, {}, program, memory), step, limit, stage.name)
     plan["loader"] = checks.loader_need(program, plan["data"], plan["estimated_step_seconds"] or least_seconds)
     return plan | {"input_problems": problems, "left_out": _left_out(program, problems), "versions": workdir.versions()}
 
@@ -123,13 +126,28 @@ def _estimates(program: Program, step: int, target: Target, steps_worth: float, 
     }
 
 
+def _remedies(opened: Inputs, asked: search.Fit, step: int, limit: int, stage: str) -> dict[str, Any]:
+    """Settings that fit, and if the devices are too few for any, a way to train less of the model on them."""
+    compiles, config, prefix = gpus.can_compile(asked.program.hardware), opened.config, f"stages.{stage}." * bool(stage)
+    fits = {"suggestion": search.find_fit(opened, asked, step, limit) if compiles else None}
+    needs_more = not (fits["suggestion"] and fits["suggestion"].target == asked.target)
+    could_be_lighter = needs_more and search.could_be_lighter(config)
+    is_adaptation = could_be_lighter and schema.get(config, "student.init")
+    if is_adaptation:
+        measure = estimate.compiled_memory if compiles else estimate.resident_memory
+        fits["lighter"] = search.find_lighter(opened, asked.target, step, limit, measure)
+    found = {name: _suggestion(fit, step, asked.program, prefix) for name, fit in fits.items() if fit}
+    return found | {"lighter_needs_weights": could_be_lighter and not is_adaptation}
+
+
 def _suggestion(fit: search.Fit, step: int, asked: Program, prefix: str) -> dict[str, Any]:
+    estimates = _estimates(fit.program, step, fit.target, 1) if gpus.can_compile(fit.program.hardware) else {}
     return {
         "devices": str(fit.target),
         "overrides": [f"--config.{prefix}{key}={value}" for key, value in fit.changes.items()],
         "changes_maths": fit.program.config.train.group_size != asked.config.train.group_size,
         "memory_gib": sum(fit.memory) / GIB,
-        "estimated_step_seconds": _estimates(fit.program, step, fit.target, 1)["estimated_step_seconds"],
+        "estimated_step_seconds": estimates.get("estimated_step_seconds"),
     }
 
 

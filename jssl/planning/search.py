@@ -4,6 +4,7 @@ A setting is named only once it has been compiled and seen to fit. Those that ca
 are passed over without compiling.
 """
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jssl.planning import estimate, gpus
 from jssl.planning.estimate import Memory
 from jssl.planning.gpus import Target
 from jssl.task import Inputs
+from jssl.tasks.encoder.config import EncoderConfig
 from jssl.trainer.layout import STATE_SHARE, divisors
 from jssl.trainer.program import Program
 
@@ -27,6 +29,9 @@ _MOST_STATE = 0.6  # Of the memory. Gradients take another quarter of the state'
 _KEPT = {"none": 1.0, "matmuls": 0.25, "full": 0.05}
 
 Changes = dict[str, Any]
+
+# Ways to train less of a trained encoder, in order of preference.
+_LIGHTER: tuple[Changes, ...] = {"student.lora_rank": 8}, {"student.train_last_blocks": 2}
 
 
 class Fit(NamedTuple):
@@ -49,10 +54,11 @@ def find_fit(
     step: int,
     limit: int,
     measure: Callable[[Program, int], Memory] = estimate.compiled_memory,
+    most_devices: int = gpus.MOST_DEVICES,
 ) -> Fit | None:
     """`inputs.config` is the config as the user gave it. More devices are tried only if no setting fits these."""
     last, compiles = too_large, 0
-    for target, changes, program in _candidates(inputs, too_large.target, limit):
+    for target, changes, program in _candidates(inputs, too_large.target, limit, most_devices):
         if sum(estimate.resident_memory(program, step)) + _hoped_temporaries(program, last) > limit:
             continue
         logger.info("Trying %s on %s.", ", ".join(f"{key}={value}" for key, value in changes.items()), target)
@@ -64,18 +70,49 @@ def find_fit(
     return None
 
 
-def _candidates(inputs: Inputs, first: Target, limit: int) -> Iterator[tuple[Target, Changes, Program]]:
+def could_be_lighter(config: RunConfig) -> bool:
+    return isinstance(config, EncoderConfig) and not (config.student.is_light or config.student.is_convnext)
+
+
+def find_lighter(
+    inputs: Inputs, target: Target, step: int, limit: int, measure: Callable[[Program, int], Memory]
+) -> Fit | None:
+    """An adaptation that trains only a part of the backbone, and fits on these very devices."""
+    for changes in _LIGHTER:
+        try:
+            lighter = dataclasses.replace(inputs, config=schema.replace(inputs.config, changes))
+            program = make_program(lighter, lighter.config, target)
+        except UsageError:
+            continue
+        if sum(estimate.resident_memory(program, step)) > limit and target.size == 1:
+            continue
+        logger.info("Trying %s on %s.", ", ".join(f"{key}={value}" for key, value in changes.items()), target)
+        first = Fit(target, {}, program, measure(program, step))
+        fit = first if sum(first.memory) <= limit else find_fit(lighter, first, step, limit, measure, target.size)
+        if fit:
+            return fit._replace(changes=changes | fit.changes)
+    return None
+
+
+def _leaves_room(program: Program, ways: int, limit: int) -> bool:
+    """Whether the state does, if it is split this many ways. Frozen weights bring no gradients."""
+    return (program.state_bytes - (1 - _MOST_STATE) * program.rounded_bytes) / ways <= _MOST_STATE * limit
+
+
+def _candidates(
+    inputs: Inputs, first: Target, limit: int, most_devices: int
+) -> Iterator[tuple[Target, Changes, Program]]:
     """Each keeps the changes before it. What the trainer or the task refuses is skipped."""
     target = first
-    while target.size <= gpus.MOST_DEVICES:
+    while target.size <= most_devices:
         try:
             start = make_program(inputs, inputs.config, target)
         except UsageError:  # The batch cannot be split any further.
             return
         chosen = _spelled_out(start)
-        if target != first and start.state_bytes / chosen["sharding.fsdp"] <= _MOST_STATE * limit:
+        if target != first and _leaves_room(start, chosen["sharding.fsdp"], limit):
             yield target, chosen, start
-        for change in _changes(start, limit) if start.state_bytes / target.size <= _MOST_STATE * limit else ():
+        for change in _changes(start, limit) if _leaves_room(start, target.size, limit) else ():
             try:
                 program = make_program(inputs, schema.replace(inputs.config, chosen | change), target)
             except UsageError:

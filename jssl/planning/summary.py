@@ -35,7 +35,7 @@ def _describe_stage(plan: Plan) -> str:
     parts = ["\n".join([title, *(_line(*row) for row in rows)]) for title, rows in sections.items()]
     if "kernels" in plan:
         parts.append(_kernels(plan["kernels"], plan["roofline_seconds"]))
-    return "\n\n".join([*parts, _verdict(plan)])
+    return "\n\n".join([*parts, _verdict(plan), *_lighter(plan)])
 
 
 def _line(label: str, words: str) -> str:
@@ -56,7 +56,9 @@ def _run(plan: Plan) -> Rows:
     timed = f"{plan['hours']:g} hours, for at most " if plan["hours"] else ""
     yield "Run", f"{timed}{plan['steps']:,} steps; {text.settings(plan)}"
     others = f", and {short_count(plan['other_weights'])} in teachers and averages" * bool(plan["other_weights"])
-    yield "Parameters", short_count(plan["parameters"]) + others
+    is_partly = plan["trained_parameters"] < plan["parameters"]
+    trained = f", of which {short_count(plan['trained_parameters'])} train" * is_partly
+    yield "Parameters", short_count(plan["parameters"]) + trained + others
     for number, phase in enumerate(plan["phases"] if len(plan["phases"]) > 1 else ()):
         differing = (
             name
@@ -169,4 +171,25 @@ def _verdict(plan: Plan) -> str:
         f"{figure(fit['estimated_step_seconds'])} s a step:\n  {' '.join(fit['overrides'])}"
         + "\nSmaller groups change the maths slightly."
         * fit["changes_maths"]
+    )
+
+
+def _lighter(plan: Plan) -> Iterator[str]:
+    if plan.get("lighter_needs_weights"):
+        yield (
+            "To adapt trained weights, LoRA (student.lora_rank) or training only the last blocks "
+            "(student.train_last_blocks) takes far less memory. See --config=adapt_lora."
+        )
+    if not (fit := plan["lighter"]):
+        return
+    is_lora = any("lora_rank" in option for option in fit["overrides"])
+    size = f"{figure(fit['memory_gib'])} GiB"
+    cost = f"its state and batches take {size}"
+    if plan["compiled"]:
+        cost = f"it takes {size}, and at best {figure(fit['estimated_step_seconds'])} s a step"
+    yield (
+        f"{'With LoRA' if is_lora else 'Training only the last blocks'} on {plan['devices']}, {cost}:\n"
+        f"  {' '.join(fit['overrides'])}"
+        + "\nAdapters need a higher rate than whole blocks. --config=adapt_lora has one."
+        * is_lora
     )

@@ -83,6 +83,11 @@ class Program:
             steps_of[self.task.phase(step)].append(step)
         return list(steps_of.values())
 
+    def count_parameters(self, *, trained_only: bool = False) -> int:
+        """Of all units, with the frozen ones that a unit shares with its teachers."""
+        layers = (x for optimizer in self.optimizers.values() for of_path in optimizer.layers.values() for x in of_path)
+        return sum(layer.size for layer in layers if not (trained_only and layer.frozen))
+
     @property
     def processes_per_node(self) -> int:
         return len({device.process_index for device in self.hardware.devices[: self.hardware.per_node]})
