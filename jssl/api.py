@@ -49,7 +49,8 @@ class Backbone:
 class TeacherPass:
     """The teacher's pass over one micro-batch's global crops, which it sees unmasked."""
 
-    crops: Mapping[str, jax.Array]  # Normalised `global_crops` and `local_crops`, and the global ones' `masks`.
+    # Normalised `global_crops` and `local_crops`, the global ones' `masks`, and any `classes` and `numbers` by column.
+    crops: Mapping[str, Tree]
     features: Features  # `cls` is [G, C, D], and `patches` [G, C, P, D].
     _head: Callable[[str, jax.Array], jax.Array]  # The bottleneck of `dino_head` or `ibot_head`.
     _pick: Callable[[jax.Array], jax.Array]  # The patches at a term's `_picks`.
@@ -78,7 +79,7 @@ class WholeBatch:
 class StudentPass:
     """The student's pass over one micro-batch, and what belongs to the term that is given it."""
 
-    crops: Mapping[str, jax.Array]
+    crops: Mapping[str, Tree]
     global_features: Features  # Of the masked global crops.
     local_features: Features
     keys: jax.Array  # [G]

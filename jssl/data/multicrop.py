@@ -4,12 +4,13 @@ Shapes: B samples in a group, V views of each, C channels. Crops are view-major:
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jssl.data import color, geometry, stains
+from jssl.data import color, fields, geometry, stains
 from jssl.data.crops import CropsConfig
 from jssl.data.dataset import Dataset
 from jssl.data.feed import SampleFeed, Spec, make_spec
@@ -58,6 +59,7 @@ class MultiCropFeed(SampleFeed):
         super().__init__(dataset, group_size=group_size, batch_size=batch_size, seed=seed)
         self.pixels, self.crops, self.masks = pixels, crops, masks
         self.patch_size, self.gram_from = patch_size, gram_from
+        self.fields: Sequence[fields.Field] = ()
         host, device = crops.host_augmentation, crops.device_augmentation
         self._own_on_host = UserAugmentation(host, "crops.host_augmentation") if host else None
         self._own_on_device = UserAugmentation(device, "crops.device_augmentation") if device else None
@@ -69,6 +71,12 @@ class MultiCropFeed(SampleFeed):
             f"crops.stain_jitter needs RGB pictures and crops.color=auto or rgb, but the data has {pixels.channels} "
             f"channels of {pixels.dtype} and crops.color is {crops.color}. Set crops.stain_jitter=0.",
         )
+
+    def carry(self, wanted: Sequence[fields.Field]) -> None:
+        """From now on, groups have these fields of their images."""
+        self.fields = wanted
+        if self._dataset is not None:
+            self._dataset.carry(field.column for field in wanted)
 
     def variant(self, step: int) -> Variant:
         ratios = np.cumsum(self.crops.global_local_crop_pairs_ratios)
@@ -98,7 +106,7 @@ class MultiCropFeed(SampleFeed):
             arrays["stains"] = (n_global + n_local, *stains.SHAPE), "float32"
         if self._own_on_device:
             arrays["keys"] = (n_global + n_local, KEY_WORDS), "uint32"
-        return make_spec(**arrays)
+        return make_spec(**arrays, **{field.key: field.spec(self.group_size) for field in self.fields})
 
     def fill(self, group: Group, step: int, index: int) -> None:
         resolution, _ = self.variant(step)
@@ -106,8 +114,10 @@ class MultiCropFeed(SampleFeed):
         enough = self._side_needed(resolution)
         for i, position in enumerate(self.positions(step, index)):
             draws_VBD[:, i] = generator(self.seed, Draw.VIEWS, position).random(draws_VBD[:, i].shape)
-            image = self.sample(group, position, enough).pixels
-            self._cut_views(image, draws_VBD[:, i, :_GEOMETRY_DRAWS].tolist(), group, i)
+            sample = self.sample(group, position, enough)
+            for field in self.fields:
+                group[field.key][i] = field.encode(str(sample.fields[field.column]))
+            self._cut_views(sample.pixels, draws_VBD[:, i, :_GEOMETRY_DRAWS].tolist(), group, i)
             self._augment_own(group, i, position)
             if self.crops.stain_jitter:
                 views = 1 if self.crops.share_color_jitter else len(draws_VBD)
@@ -150,7 +160,7 @@ class MultiCropFeed(SampleFeed):
                 out["gram_crops"] = self.pixels.normalize(gram)
             else:
                 out["gram_crops"] = distort(gram, slice(n_global), gram.shape[1] / size)
-        return out
+        return out | fields.nested(self.fields, group)
 
     def _augment_own(self, group: Group, sample: int, position: int) -> None:
         """Augments a sample's crops, and draws their keys. A Gram crop has the random numbers of its global crop."""

@@ -10,11 +10,11 @@ SHIPPED = Path(__file__).resolve().parents[1] / "golden"
 
 @pytest.fixture(scope="session")
 def golden(request):
-    """Reads a file of `dinov3/` by name. Only a folder given by --golden-dir may lack one, which skips the test."""
+    """Reads a file by name. Only a folder given by --golden-dir may lack one, which skips the test."""
     folder = request.config.getoption("--golden-dir")
 
-    def read(name):
-        path = folder / "dinov3" / name
+    def read(name, source="dinov3"):
+        path = folder / source / name
         if not path.exists():
             (pytest.fail if folder.resolve() == SHIPPED else pytest.skip)(f"{path} is absent")
         return json.loads(path.read_text()) if path.suffix == ".json" else load_file(path)

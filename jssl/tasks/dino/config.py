@@ -225,8 +225,8 @@ class LossTermConfig:
     function: str  # FILE.py:NAME of a function that takes a `jssl.Backbone` and returns a `jssl.LossTerm`.
     weight: float | ScheduleConfig = 1.0  # Multiplies the term: a constant, or a schedule.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # The function's keyword arguments.
-    classes: tuple[str, ...] = ()  # Columns of the data that the term reads as classes.
-    numbers: tuple[str, ...] = ()  # Columns of the data that it reads as numbers.
+    classes: tuple[str, ...] | None = None  # Columns of the data that the term reads as classes.
+    numbers: tuple[str, ...] | None = None  # Columns of the data that it reads as numbers.
 
     def code(self, name: str) -> UserCode:
         return UserCode(self.function, f"losses.{name}.function")

@@ -134,7 +134,7 @@ def objective(students: Mapping[str, Student], frozen: FrozenTeacher | None, fee
             own, applied, momentum = dict(aux[unit]), update.applied[unit], student.schedules["mom"](clock.step)
             trained = {name: params[unit][name] for name in own["teacher"]}
             own["teacher"] = optim.moving_average(own["teacher"], trained, momentum, applied)
-            for name, term in student.terms.items():
+            for name, term in student.active_terms(clock).items():
                 if term.update:
                     own[name] = optax.tree.where(
                         applied, term.update(own[name], update.statistics[unit, name]), own[name]
@@ -162,13 +162,13 @@ def _initial_state(student: Student, key: jax.Array) -> tuple[Tree, Tree]:
     network, terms = student.network.init(key), student.terms.items()
     states = {name: term.state for name, term in terms if term.state is not None}
     own = {"teacher": network} | {
-        name: x(_key_for(key, f"{name}.state")) if callable(x) else x for name, x in states.items()
+        name: x(key_for(key, f"{name}.state")) if callable(x) else x for name, x in states.items()
     }
     if student.config.gram.has_own_teacher:
         own["gram_teacher"] = {"backbone": network["backbone"]}
     inits = {name: term.init for name, term in terms if term.init}
     inits |= {head_path(name, head): init for name, term in terms for head, init in term.heads.items()}
-    return network | {name: init(_key_for(key, name)) for name, init in inits.items()}, own
+    return network | {name: init(key_for(key, name)) for name, init in inits.items()}, own
 
 
 def head_path(term: str, head: str) -> str:
@@ -176,9 +176,9 @@ def head_path(term: str, head: str) -> str:
     return f"{term}_{head}_head"
 
 
-def _key_for(key: jax.Array, term: str) -> jax.Array:
+def key_for(key: jax.Array, name: str) -> jax.Array:
     """By name, so that adding a term changes no other draw."""
-    return jax.random.fold_in(key, zlib.crc32(term.encode()) | 1 << 30)
+    return jax.random.fold_in(key, zlib.crc32(name.encode()) | 1 << 30)
 
 
 def _forward(
@@ -224,7 +224,7 @@ def _for_term(
     statistics, targets = kept
     return dataclasses.replace(
         seen,
-        keys=jax.vmap(functools.partial(_key_for, term=name))(seen.keys),
+        keys=jax.vmap(functools.partial(key_for, name=name))(seen.keys),
         params=params[unit].get(name),
         heads={head: params[unit][head_path(name, head)] for head in term.heads},
         state=aux[unit].get(name),

@@ -5,6 +5,7 @@ The DINO task's defaults are the reference's, so most keys are copied. Keys that
 
 import itertools
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from jssl.config import loading, schema
 from jssl.config.run import AtMost, PerDevice
 from jssl.errors import UsageError, require
 from jssl.models.config import CONVNEXT_SIZES, CONVNEXT_STRIDE
+from jssl.tasks.dino import fino_yaml
 from jssl.tasks.dino.config import OWN_KEYS, DinoConfig
 
 logger = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ _ONLY_VALUES: dict[str, list[Any]] = {
     "ibot.separate_head": [True],
     "compute_precision.sharding_strategy": ["SHARD_GRAD_OP"],
     "dino.koleo_distributed_replicas": [0],
-    "MODEL.META_ARCHITECTURE": ["SSLMetaArch", "MultiDistillationMetaArch"],
+    "MODEL.META_ARCHITECTURE": ["SSLMetaArch", "MultiDistillationMetaArch", fino_yaml.ARCHITECTURE],
 }
 # Keys that the reference accepts and never reads.
 _DEAD = {
@@ -98,7 +100,8 @@ def read(path: Path, quiet: bool = False) -> dict[str, Any]:
         values["distillation"]["full_cfg_path"] = str(_find(teacher, path))
     for note, keys in {} if quiet else notes.items():
         if keys:
-            logger.info("%s: %s: %s.", path, note, ", ".join(keys))
+            level = logging.WARNING if note == fino_yaml.NOT_HONOURED else logging.INFO
+            logger.log(level, "%s: %s: %s.", path, note, ", ".join(keys))
     return values
 
 
@@ -198,6 +201,7 @@ def _convert(given: dict[str, Any], notes: dict[str, dict[str, None]]) -> dict[s
         patterns = [f"{section}.{name}" for section, names in table.items() for name in names.split()]
         return [key for key in flat if trees.matches(key, patterns)]
 
+    flat = fino_yaml.convert(flat, lambda keys, note: notes.setdefault(note, {}).update(dict.fromkeys(keys)))
     drop(named(_DEAD), "ignored, as the reference ignores them")
     drop(named(_NEEDLESS), "ignored, as jssl has no need of them")
     drop([key for key, value in flat.items() if _is_placeholder(value)], "placeholders, taken as not set")
@@ -222,7 +226,7 @@ def _convert(given: dict[str, Any], notes: dict[str, dict[str, None]]) -> dict[s
 
 
 def _durations(flat: Flat) -> Flat:
-    """Epochs and Gram events become shares of the run, so that they follow an override of `train.steps`."""
+    """Epochs, iterations and Gram events become shares of the run, so that they follow an override of `train.steps`."""
     epoch, epochs = (_number(flat.pop(key, None), key) for key in ("train.OFFICIAL_EPOCH_LENGTH", "optim.epochs"))
     total = epoch * epochs
 
@@ -231,12 +235,16 @@ def _durations(flat: Flat) -> Flat:
         return f"{100 * int(steps) / total:.12f}".rstrip("0").rstrip(".") + "%"
 
     converted: Flat = {"train.steps": total}
-    lengths = {key: schema.convert(float | None, flat.pop(key), key) for key in list(flat) if key.endswith("_epochs")}
-    for key, length in lengths.items():
+    lengths: dict[str, tuple[float, str]] = {}
+    for unit, size in ("epochs", epoch), ("iterations", 1):  # The second wins.
+        for key in [key for key in flat if key.endswith(f"_{unit}") and key not in _RENAMED]:
+            if (length := schema.convert(float | None, flat.pop(key), key)) is not None:
+                lengths[key.removesuffix(unit) + "steps"] = length * size, key
+    for name, (length, key) in lengths.items():
         # Two shares that fill the run could overfill a shorter one, once each is rounded.
-        fills = key.endswith(".cosine_epochs") and length == epochs - (lengths.get(key[:-13] + "warmup_epochs") or 0)
-        if length is not None and not fills:
-            converted[key.removesuffix("epochs") + "steps"] = share(length * epoch, key)
+        warmup = lengths.get(name.replace(".cosine_", ".warmup_"), (0, ""))[0]
+        if not (name.endswith(".cosine_steps") and math.isclose(length + warmup, total)):
+            converted[name] = share(length, key)
     for key in _GRAM_EVENTS:
         steps = schema.convert(int | None, flat.pop(key), key)
         converted[key] = None if steps is None or steps < 0 else share(steps, key)

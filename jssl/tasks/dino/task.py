@@ -14,7 +14,7 @@ from jssl.config.intent import Ranks
 from jssl.data import PixelInfo
 from jssl.errors import require
 from jssl.task import Evaluation, Inputs, Task, TaskKind, TrainState, Weights
-from jssl.tasks.dino import auto, distillation, kept, method, recipe, teacher_score, terms, warm_start
+from jssl.tasks.dino import auto, distillation, kept, metadata, method, recipe, teacher_score, terms, warm_start
 from jssl.tasks.dino.config import FROZEN, STUDENT, DinoConfig
 from jssl.tasks.dino.network import Network, model_spec
 from jssl.tasks.encoder import baselines, initial, light, results
@@ -29,6 +29,7 @@ class _Opened(NamedTuple):
     starts: dict[str, initial.Start]  # By student, as are the Gram teachers that come from files.
     anchors: dict[str, weights.Weights]
     teacher: distillation.Source | None
+    metadata: metadata.Metadata
     # What has been computed from the data. It outlives a task, which is built twice if the run is timed.
     baselines: baselines.Known
     fitted: dict[str, warm_start.Values]
@@ -38,6 +39,7 @@ def open_inputs(config: DinoConfig, complete: bool) -> Inputs[DinoConfig]:
     for name, term in config.losses.items():
         term.code(name).load()
     images, students = Images.open(config, complete), config.students()
+    columns = metadata.Metadata.open(config, images.dataset)
     starts = {name: initial.Start.open(own, images.pixels, complete) for name, own in students.items()}
     if any(own.student.fp8_enabled for own in students.values()):
         logger.warning(
@@ -52,10 +54,11 @@ def open_inputs(config: DinoConfig, complete: bool) -> Inputs[DinoConfig]:
     if not config.multidistillation.students:
         config = schema.replace(config, {"student": starts[STUDENT].settings(config.student)})
     pixels = max(starts.values(), key=lambda start: bool(start.weights)).pixels
-    build = functools.partial(_build, _Opened(images, pixels, starts, anchors, teacher, {}, {}))
+    build = functools.partial(_build, _Opened(images, pixels, starts, anchors, teacher, columns, {}, {}))
     first = next(iter(starts.values())).weights
     choose = functools.partial(auto.choose, images, first.spec if first else None, teacher.spec if teacher else None)
-    return dataclasses.replace(images.as_inputs(config, pixels, build), choose=choose)
+    inputs = images.as_inputs(config, pixels, build)
+    return dataclasses.replace(inputs, choose=choose, fingerprint=columns.fingerprint(inputs.fingerprint))
 
 
 def _open_anchor(config: DinoConfig, start: initial.Start) -> weights.Weights | None:
@@ -87,13 +90,15 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
         own = durations.resolve(own, train.planned_steps or train.steps)
         network = Network(model_spec(own, opened.pixels), compute, own.student.lora_dropout)
         schedules = recipe.make_schedules(own)
-        students[name] = method.Student(own, network, schedules, terms.of(own, network, schedules, width, n_devices))
+        own_terms = terms.of(own, network, schedules, width, n_devices, opened.metadata)
+        students[name] = method.Student(own, network, schedules, own_terms)
     specs = {name: student.network.spec for name, student in students.items()}
     source, settings = opened.teacher, config.distillation
     frozen = distillation.fit_teacher(source, list(specs.values()), compute, settings.crop_size) if source else None
     gram_starts = [recipe.gram_start(student.config.gram) for student in students.values()]
     gram_from = None if None in gram_starts else train.start + max(start or 0 for start in gram_starts)
     feed = images.feed(config, next(iter(specs.values())), config.ibot, gram_from)
+    feed.carry(opened.metadata.fields)
     if frozen and settings.keep_features:
         feed = kept.KeptFeed(feed, frozen, config)
 
@@ -166,6 +171,7 @@ DINO = TaskKind(
     fixed_keys=(
         *_for_any_student("student", "dino.head_*", "ibot.head_*"),
         *initial.SETTLED_KEYS,
+        *metadata.FIXED_KEYS,
         "distillation.enabled",
     ),
     free_keys=_for_any_student(*initial.FREE_KEYS),
