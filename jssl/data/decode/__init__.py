@@ -1,8 +1,10 @@
 """From a file's bytes, or an array, to `[H, W, C]` pixels that have lost nothing. The format is told by content."""
 
+import contextlib
 import gzip
 import io
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -42,7 +44,7 @@ def decode(record: Record, max_pixels: int, enough: int | None = None, planes: P
         image = Decoded(record) if isinstance(record, np.ndarray) else record
         check_size(image.pixels.shape, max_pixels)
         return image
-    try:
+    with damage_as_unreadable(record):
         record = inflate(record)
         match sniff(record):
             case None:
@@ -57,11 +59,18 @@ def decode(record: Record, max_pixels: int, enough: int | None = None, planes: P
                 return scientific.dicom(record, max_pixels)
             case kind:
                 return pictures.picture(record, kind, max_pixels, enough)
+
+
+@contextlib.contextmanager
+def damage_as_unreadable(head: bytes) -> Iterator[None]:
+    """Decoders raise nearly every type on damaged input. `head` is the file's beginning."""
+    try:
+        yield
     except (Unreadable, UsageError):
         raise
-    except Exception as error:  # Decoders raise nearly every type on damaged input.
+    except Exception as error:
         detail = f"{error}"[:200].rstrip(".") or type(error).__name__
-        raise Unreadable(f"a damaged or unsupported {sniff(record) or 'gzip'} file ({detail})") from error
+        raise Unreadable(f"a damaged or unsupported {sniff(head) or 'gzip'} file ({detail})") from error
 
 
 def inflate(record: bytes) -> bytes:

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable
+from typing import BinaryIO
 
 import cv2
 import numpy as np
@@ -23,7 +24,7 @@ from jssl.data.decode.base import ORIENTATION, Decoded, check_size
 from jssl.data.unreadable import Unreadable
 
 # Called directly, these skip Pillow's own limit on size, which is a setting of the whole process.
-_PILLOW: dict[str, Callable[[io.BytesIO], Image.Image]] = {
+PILLOW: dict[str, Callable[[BinaryIO], Image.Image]] = {
     "JPEG": JpegImagePlugin.JpegImageFile,
     "PNG": PngImagePlugin.PngImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,
@@ -42,10 +43,10 @@ def picture(record: bytes, kind: str, max_pixels: int, enough: int | None = None
     except ValueError:
         if kind != "PNG":
             raise
-        return _picture(_without_profiles(record), kind, max_pixels, enough)
+        return _picture(without_profiles(record), kind, max_pixels, enough)
 
 
-def _without_profiles(png: bytes) -> bytes:
+def without_profiles(png: bytes) -> bytes:
     """Pillow refuses a PNG whose colour profile or text is over 1 MB, and neither changes a pixel here."""
     kept, at = [png[:8]], 8
     while at < len(png):
@@ -58,7 +59,7 @@ def _without_profiles(png: bytes) -> bytes:
 
 def _picture(record: bytes, kind: str, max_pixels: int, enough: int | None) -> Decoded:
     with warnings.catch_warnings(action="ignore"):  # Pillow warns of damaged metadata on every read.
-        image = _PILLOW[kind](io.BytesIO(record))
+        image = PILLOW[kind](io.BytesIO(record))
         check_size((image.height, image.width), max_pixels)
         turned = "exif" in image.info and image.getexif().get(ORIENTATION, 1) != 1
         notes: tuple[str, ...] = ("turned upright by EXIF",) if turned else ()
@@ -68,7 +69,7 @@ def _picture(record: bytes, kind: str, max_pixels: int, enough: int | None) -> D
             shrink = next((flag for by, flag in _JPEG_SHRINK.items() if enough and min(image.size) >= by * enough), 0)
             if (pixels := cv2.imdecode(buffer, shrink & ~cv2.IMREAD_COLOR | cv2.IMREAD_COLOR_RGB)) is not None:
                 return Decoded(pixels, notes=notes)
-        if _is_deep_color(image, kind):
+        if is_deep_color(image, kind):
             image.load()  # Its message on a damaged file is the better one.
             pixels = cv2.imdecode(buffer, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR_RGB)
             if pixels is None:
@@ -83,7 +84,7 @@ def _picture(record: bytes, kind: str, max_pixels: int, enough: int | None) -> D
         return Decoded(np.atleast_3d(np.asarray(image)), alpha=image.mode in ("LA", "RGBA"), notes=notes)
 
 
-def _is_deep_color(image: Image.Image, kind: str) -> bool:
+def is_deep_color(image: Image.Image, kind: str) -> bool:
     """Pillow would cut these to 8 bits without a word."""
     arguments = image.tile[0].args if kind in ("PNG", "PNM") and image.mode in ("RGB", "RGBA") else ()  # type: ignore[attr-defined]
     return ";16" in arguments or (isinstance(arguments, tuple) and len(arguments) == 2 and arguments[1] > 255)

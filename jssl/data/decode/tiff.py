@@ -37,12 +37,12 @@ def tiff(record: bytes, max_pixels: int, planes: Planes) -> Decoded:
             if page.photometric == PHOTOMETRIC.YCBCR:
                 image.nodata = declared_nodata(page)
             elif declared_nodata(page) is not None:
-                image.missing = interpret(upright(_stored_values(series, planes)[0], orientation), page).missing
+                image.missing = interpret(upright(stored_values(series, planes)[0], orientation), page).missing
         else:
-            pixels, notes = _stored_values(series, planes)
+            pixels, notes = stored_values(series, planes)
             image = interpret(upright(pixels, orientation), page)
             image.notes += notes
-        if (mask := _mask_page(file, page)) is not None:
+        if (mask := mask_page(file, page)) is not None:
             image.missing = upright(np.atleast_3d(mask.asarray(maxworkers=1) == 0), orientation)
         names = band_names(file, page)
         return dataclasses.replace(image, band_names=names if len(names) == image.pixels.shape[2] else ())
@@ -64,11 +64,15 @@ def declared_nodata(page: tifffile.TiffPage) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _stored_values(series: tifffile.TiffPageSeries, planes: Planes) -> tuple[np.ndarray, tuple[str, ...]]:
-    """`[H, W, S]` values, and notes on the pages that were chosen."""
-    page = series.keyframe
+def require_codec(page: tifffile.TiffPage) -> None:
     if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in tifffile.TIFF.UNPREDICTORS:
         optional("imagecodecs", f"TIFF with {getattr(page.compression, 'name', page.compression)} compression")
+
+
+def stored_values(series: tifffile.TiffPageSeries, planes: Planes) -> tuple[np.ndarray, tuple[str, ...]]:
+    """`[H, W, S]` values, and notes on the pages that were chosen."""
+    page = series.keyframe
+    require_codec(page)
     pixels, axes, notes = series.asarray(maxworkers=1), series.axes, []
     if axes == "QYX" and not channels_first(pixels.shape):  # How tifffile saves an [H, W, C] array unasked.
         axes = "YXS"
@@ -111,8 +115,7 @@ def as_shown(image: Decoded, page: tifffile.TiffPage) -> Decoded:
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         colours, note = ~colours if colours.dtype == bool else white - colours, "white-is-zero inverted"
     elif page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None and colours.shape[2] == 1:
-        table = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
-        return Decoded(table.astype(np.uint8)[colours[..., 0].astype(np.intp)], notes=(*image.notes, "palette to RGB"))
+        return Decoded(palette(page.colormap)[colours[..., 0].astype(np.intp)], notes=(*image.notes, "palette to RGB"))
     elif page.photometric == PHOTOMETRIC.SEPARATED and colours.shape[2] == 4:
         light = (white - colours).astype(np.float64)
         colours, note = (light[..., :3] * light[..., 3:] / white).astype(colours.dtype), "CMYK to RGB"
@@ -125,7 +128,12 @@ def as_shown(image: Decoded, page: tifffile.TiffPage) -> Decoded:
     return dataclasses.replace(image, pixels=np.dstack([colours, rest]), notes=(*image.notes, note))
 
 
-def _mask_page(file: tifffile.TiffFile, page: tifffile.TiffPage) -> tifffile.TiffPage | None:
+def palette(colormap: np.ndarray) -> np.ndarray:
+    """`[N, 3]` in 8 bits. Some programs write 8 where TIFF asks for 16."""
+    return (colormap.T >> (8 if colormap.max() > 255 else 0)).astype(np.uint8)
+
+
+def mask_page(file: tifffile.TiffFile, page: tifffile.TiffPage) -> tifffile.TiffPage | None:
     """The page that GDAL keeps beside an image to say where it has data. Overviews have smaller ones."""
     if len(file.series) == 1:
         return None

@@ -86,7 +86,7 @@ def _open_folder(path: Path, config: DataConfig) -> Sequence[Source]:
 
 def _open_files(paths: list[Path], config: DataConfig) -> Sequence[Source]:
     paths = arrays.without_label_files(paths)
-    kinds = {_kind(path): path for path in paths}
+    kinds = {kind_of(path): path for path in paths}
     require(
         len(kinds) == 1,
         f"{' and '.join(map(str, kinds.values()))} are of different kinds. Select one, as in FOLDER/*.tar.",
@@ -95,7 +95,7 @@ def _open_files(paths: list[Path], config: DataConfig) -> Sequence[Source]:
         "tar": tar.open_tars,
         "parquet": parquet.open_parquet,
         "records": records.open_records,
-        "image": _open_images,
+        "image": lambda paths, _: open_images(paths),
     }
     apart: dict[str, Callable[[Path, DataConfig], Source]] = {
         "list": lists.open_list,
@@ -108,7 +108,7 @@ def _open_files(paths: list[Path], config: DataConfig) -> Sequence[Source]:
     return [together[kind](paths, config)] if kind in together else [apart[kind](path, config) for path in paths]
 
 
-def _kind(path: Path) -> str:
+def kind_of(path: Path) -> str:
     name, ending = path.name.lower(), folder.suffix(path.name)
     require(path.is_file(), f"{path} is not a regular file. Save its contents to one.")
     for kind, pattern in folder.CONTAINERS.items():
@@ -128,7 +128,7 @@ def _kind(path: Path) -> str:
     )
 
 
-def _open_images(paths: Sequence[Path], config: DataConfig) -> Source:
+def open_images(paths: Sequence[Path]) -> folder.FileSource:
     """Single files, or those that a pattern matches. They are labelled as if their common folder held nothing else."""
     root = Path(os.path.commonpath([path.parent for path in paths]))
 

@@ -107,10 +107,10 @@ class NpySource(ArraySource):
     kind = ".npy array"
 
     def _open_images(self) -> np.ndarray:
-        return _load_npy(self.path)
+        return load_npy(self.path)
 
     def _read_labels(self) -> np.ndarray | None:
-        return next((_load_npy(path) for path in _label_files(self.path) if path.is_file()), None)
+        return next((load_npy(path) for path in _label_files(self.path) if path.is_file()), None)
 
 
 def _label_files(path: Path) -> list[Path]:
@@ -143,13 +143,13 @@ def _is_one_value_each(shape: tuple[int, ...]) -> bool:
 def is_stack(path: str) -> bool:
     """Whether a file is an array of many images, and not one image of many bands."""
     try:
-        shape = _load_npy(Path(path)).shape if path.endswith(".npy") else ()
+        shape = load_npy(Path(path)).shape if path.endswith(".npy") else ()
     except (UsageError, OSError):
         return False
     return len(shape) == 4 or (len(shape) == 3 and shape[0] > _MOST_BANDS and channels_first(shape))
 
 
-def _load_npy(path: Path) -> np.ndarray:
+def load_npy(path: Path) -> np.ndarray:
     try:
         return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except (ValueError, EOFError) as error:

@@ -52,6 +52,26 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
     builder.notes += count_note(ignored)
 
 
+def open_members(paths: Sequence[Path]) -> TarSource:
+    """Every picture and array, also those beside an image. Each name starts with its shard's, if there are several."""
+
+    def build(builder: IndexBuilder) -> None:
+        builder.extra["shards"] = list(map(os.fspath, paths))
+        root = os.path.commonpath([path.parent for path in paths])
+        for shard, path in enumerate(paths):
+            builder.watch(path)
+            prefix = f"{path.relative_to(root).with_suffix('')}/" * (len(paths) > 1)
+            for number, part in enumerate(_parts(_members(path, builder))):
+                found = {_name(member.name): member for member in part}
+                for name, member in sorted(found.items()):
+                    content = found.get(_name(member.linkname), member) if member.islnk() else member
+                    if content.isfile() and suffix(name) in SUFFIXES and not any(map(is_hidden, name.split("/"))):
+                        joined = f"{number + 1}/" if number else ""
+                        builder.add(prefix + joined + name, None, (shard, content.offset_data, content.size))
+
+    return TarSource(cached_index(("members", *paths), build))
+
+
 def _members(path: Path, builder: IndexBuilder) -> list[tarfile.TarInfo]:
     """tarfile takes a damaged header, or a cut, for the archive's end. So what follows an end must be zeros, or
     another archive that `cat` has joined on."""

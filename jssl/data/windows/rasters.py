@@ -18,8 +18,7 @@ from tifffile import PHOTOMETRIC
 
 from jssl.data.config import DataConfig
 from jssl.data.decode import SNIFFED_BYTES, Decoded, channels_first, decode, sniff
-from jssl.data.decode.base import optional
-from jssl.data.decode.tiff import as_shown, band_names, declared_nodata, with_alpha
+from jssl.data.decode.tiff import as_shown, band_names, declared_nodata, require_codec, with_alpha
 from jssl.data.pixels import Planes
 from jssl.data.sources.base import read_file
 from jssl.data.sources.folder import suffix
@@ -124,8 +123,7 @@ class WholeRaster(Raster):
 class TiffRaster(Raster):
     def __init__(self, file: tifffile.TiffFile, series: tifffile.TiffPageSeries, config: DataConfig) -> None:
         page = series.keyframe
-        if page.compression not in tifffile.TIFF.DECOMPRESSORS or page.predictor not in tifffile.TIFF.UNPREDICTORS:
-            optional("imagecodecs", f"TIFF with {getattr(page.compression, 'name', page.compression)} compression")
+        require_codec(page)
         if page.parent is not file:
             raise Unreadable(f"it is a part of {page.parent.filename}")
         open_file = functools.cache(OpenFile)

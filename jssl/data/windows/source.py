@@ -33,18 +33,18 @@ class WindowSource(Source):
 
     def place(self, index: int) -> tuple[str, int, int, int]:
         """A window's file, and its left, top and side in the pixels of the file's finest level."""
-        file, cell = self._locate(index)
+        file, cell = self.locate(index)
         top, left = (grid := self.grid(file)).corner(cell)
         return self.path(file), left, top, grid.side
 
     def record(self, index: int, shift: Shift = (0, 0)) -> Decoded:
-        file, cell = self._locate(index)
+        file, cell = self.locate(index)
         grid = self.grid(file)
         return self.scene(file).read(*grid.corner(cell, shift), grid.window, grid.zoom)
 
     def stored(self, index: int) -> Decoded:
         """Some of a window's pixels as they are stored, for a digest: resizing may round differently on another CPU."""
-        file, cell = self._locate(index)
+        file, cell = self.locate(index)
         grid = self.grid(file)
         return self.scene(file).glance(*grid.corner(cell), grid.window, grid.zoom)
 
@@ -105,5 +105,5 @@ class WindowSource(Source):
         """The most recently used is the last."""
         return collections.OrderedDict()
 
-    def _locate(self, index: int) -> tuple[int, int]:
+    def locate(self, index: int) -> tuple[int, int]:
         return int(np.searchsorted(self.starts, index, "right")) - 1, int(self.index.arrays["places"][index])
