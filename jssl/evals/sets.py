@@ -54,6 +54,9 @@ class Labelled:
     def as_found(cls, dataset: data.Dataset, key: str, multi_label: bool | None) -> "Labelled":
         if dataset.has_several_labels if multi_label is None else multi_label:
             return cls.of_several(dataset, key, dataset.label_sets(bool(multi_label)), None)
+        if multi_label is None and (joined := next((name for name in dataset.classes if "|" in name), None)):
+            message = "%s: labels such as %a are taken for one class each. Set data.multi_label to True or False."
+            logger.warning(message, key, joined)
         return cls.of(dataset, key)
 
     def scoring(self, dataset: data.Dataset, key: str, multi_label: bool | None) -> "Labelled":

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 SHARE = 0.2
 _VALIDATION = 3  # Keeps these random numbers apart from those of `sets`.
 _FEWEST_FILES = 5
-_MOST_NAMED, _MOST_READ, _SECONDS = 2**21, 50_000, 5.0  # Of each set, in the search for overlap.
+_MOST_NAMED, _MOST_READ, _SECONDS = 250_000, 50_000, 5.0  # Of each set, in the search for overlap.
 _PIECE = 2**14
 
 

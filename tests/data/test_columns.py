@@ -150,6 +150,23 @@ def test_one_mark_a_row_is_one_label_and_label_column_chooses_among_marks(tmp_pa
         listed(tmp_path, text, label_column="cat,path")
 
 
+def test_a_column_called_train_is_a_class_only_among_many(tmp_path):
+    assert sets(listed(tmp_path, "path,bus,car,train\na/0.png,1,1,1\n")) == ["bus+car"]
+    assert sets(listed(tmp_path, "path,bus,car,cat,dog,train\na/0.png,1,0,0,0,1\n", "voc.csv")) == ["bus+train"]
+
+
+def test_columns_leave_the_identity_that_stored_runs_have(tmp_path):
+    stored = {
+        "986930bc": lines("a/{i}.png,b/{i}.png", "image,mask\n"),
+        "adef150a": lines("a/{i}.png,b/{i}.png,{kind}"),
+        "1530cfb6": lines("a/{i}.png {kind} {site}", "path label site\n"),
+        "4a507b3c": "a/0.png,cat\na/1.png,cat|dog\na/2.png,\n",
+        "877e89ab": lines("a/{i}.png,{kind},{i}0,{i}7", "path,kind,x,y\n"),
+    }
+    for identity, text in stored.items():
+        assert listed(tmp_path, text, f"{identity}.csv").sources[0].identity.startswith(identity)
+
+
 def test_crossed_parts_are_several_labels_and_a_tree_only_if_asked(tmp_path):
     assert listed(tmp_path, cells("red|dot", "blue|dot", "red|bar", "blue|bar")).has_several_labels
     tree = listed(tmp_path, cells("Aves|Corvus", "Aves|Pica", "Mammalia|Felis"), "tree.csv")

@@ -15,6 +15,7 @@ MASK_HEADER = re.compile(
     re.IGNORECASE,
 )
 
+_MANY_FLAGS = 4  # Among this many classes, "train" is a vehicle, as in VOC and COCO.
 _YES = re.compile(r"1([.,]0+)?|true|yes", re.IGNORECASE)
 _NO = re.compile(r"(0|-1)([.,]0+)?|false|no", re.IGNORECASE)
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
@@ -60,6 +61,8 @@ def require_flags(head: Head, where: object) -> None:
 def find_flags(head: Head) -> list[str]:
     """The 0/1 columns that stand for a class each. A few beside a column of classes are more likely metadata."""
     flags = [name for name, cells in head.items() if all(map(_is_flag, cells)) and not _BOOKKEEPING.fullmatch(name)]
+    if len(flags) >= _MANY_FLAGS and find_column(list(head), "val") is find_column(list(head), "test") is None:
+        flags += [name for name, cells in head.items() if name.lower() == "train" and all(map(_is_flag, cells))]
     marked = [name for name in flags if any(cell and cell not in MISSING for cell in head[name])]
     rivals = [name for name in class_columns(head) if name not in flags and len(set(head[name])) < len(head[name])]
     return flags if len(marked) > max(2 * len(rivals), 1) else []
