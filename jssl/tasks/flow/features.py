@@ -71,6 +71,7 @@ def _pixels(_weights: Tree, images: jax.Array) -> jax.Array:
 def encoder_space(source: str, channels: int) -> Space:
     """The CLS token of the whole image, resized bicubically to the encoder's crop size, as in FD-DINOv2."""
     frozen = Frozen.open(source)
+    require(frozen.source.tensors, f"encoder: {source} has no weights. A Fréchet distance needs a trained encoder.")
     pixels, side = frozen.pixels, frozen.spec.crop_size
     require(
         pixels.dtype == "uint8" and pixels.channels in (channels, 3),
