@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from jssl.config.schema import build
     from jssl.data import DataConfig, open_dataset
+    from jssl.data.masked.layouts import has_masks
     from jssl.data.packing import pack
 
     require(args.shard_size > 0, f"--shard-size is {args.shard_size}, but must be positive.")
@@ -41,5 +42,7 @@ def run(args: argparse.Namespace) -> None:
     dataset = open_dataset(config, args.sources, key="SOURCE")
     packed, left_out = pack(dataset, config, args.output.expanduser(), args.shard_size, args.short_side)
     print(f"{args.output} holds {packed:,} images. Train on them with --config.data.path={args.output}")
+    if any(has_masks(source, config) for source in dataset.sources):
+        print("The masks were dropped: packed shards hold none. Give dense scores the original files.")
     if left_out:
         print(f"{left_out:,} could not be read. Each shard's .json file lists them under left_out.")

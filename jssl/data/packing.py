@@ -18,6 +18,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from jssl import files
+from jssl.data import columns
 from jssl.data.config import DataConfig
 from jssl.data.conform import choose_bands, count_bands, storage_dtype
 from jssl.data.dataset import Dataset
@@ -94,14 +95,14 @@ def _write_shards(todo: dict[Path, list[range]], dataset: Dataset, config: DataC
     make = functools.partial(_prepare, dataset, bounds, short_side, config)
     ends = [dataset.name(part[i]) for part in dataset.ranges for i in (0, -1)]
     root = "".join(os.path.commonprefix(ends).rpartition("/")[:2])  # noqa: RUF071
-    unreadable = UnreadableLog(config)
+    unreadable, beside = UnreadableLog(config), columns.Packed(dataset)
     done = len(dataset) - sum(map(len, chunks))
     with (
         stream(make, len(chunks), config.workers) as prepared,
         tqdm(total=len(dataset), initial=done, unit="image", desc="Packing", mininterval=1) as progress,
     ):
 
-        def contents(own: list[range], entries: dict[str, list[Any]]) -> Iterator[bytes]:
+        def contents(own: list[range], entries: dict[str, list[Any]], written: list[int]) -> Iterator[bytes]:
             for chunk, element in zip(own, prepared, strict=False):
                 entries["left_out"] += [(name.removeprefix(root), why) for name, why in element["unreadable"]]
                 unreadable.add(element, len(chunk))
@@ -109,13 +110,15 @@ def _write_shards(todo: dict[Path, list[range]], dataset: Dataset, config: DataC
                     label = -1 if dataset.labels is None else dataset.labels[index]
                     entries["names"].append(dataset.name(index).removeprefix(root))
                     entries["labels"].append(dataset.classes[label] if label >= 0 else None)
+                    written.append(index)
                     yield content.tobytes()
                 progress.update(len(chunk))
 
         for path, own in todo.items():
             entries: dict[str, list[Any]] = {"names": [], "labels": [], "left_out": []}
-            _write_records(path, contents(own, entries))
-            files.write_text(records.entries_path(path), json.dumps(entries) + "\n")
+            written: list[int] = []
+            _write_records(path, contents(own, entries, written))
+            files.write_text(records.entries_path(path), json.dumps(entries | beside.entries(written)) + "\n")
 
 
 def _write_records(path: Path, contents: Iterable[bytes]) -> None:

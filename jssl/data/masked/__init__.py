@@ -63,7 +63,7 @@ def open_masked(
     elif all(reader.pairs.has_splits for reader in sets[0]):
         sets.append(_open(train_path, config.val_path or config.train_path, keys[1], "val", data, config, depth))
     preset = _preset(config, sets[0][0], depth)
-    if known := preset_table(preset, sets[0][0].pairs.root):
+    if known := preset_table(preset, sets[0][0].pairs):
         table = _with_rules(table, known) if table else known
     censuses = _survey(sets, keys, data, whole=False)
     encoding: Encoding | None = None
@@ -109,7 +109,7 @@ def _open(
         log.info("%s: found %s images with masks at %s, such as %s", key, f"{len(pairs.images):,}", text, first)
         for note in dict.fromkeys(source.notes):
             log.info("%s: %s", key, note)
-        for warning in pairs.warnings:
+        for warning in (*pairs.warnings, *summary.misplaced(pairs)):
             log.warning("%s: %s", key, warning)
     return readers
 

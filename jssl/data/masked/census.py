@@ -23,9 +23,10 @@ from jssl.data.workers import usable_cores
 
 log = logging.getLogger(__name__)
 
-SAMPLED = 4096  # Pairs of each source, or pieces of its scenes.
+SAMPLED = 4096  # Pairs of each source.
 
 _VERSION = 1
+_PIECES = 256  # Of all scenes together, but at least one of each.
 _MOST_IN_FILE, _MOST_MARKS = 4096, 200_000  # A photograph among the masks must not fill the memory.
 _MOST_THREADS, _AT_ONCE, _REPORT_SECONDS = 16, 32, 15
 
@@ -86,12 +87,17 @@ def take_census(reader: MaskReader, whole: bool) -> Census:
             status = os.stat(path)  # noqa: PTH116
             stamps.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
 
-    def build(builder: IndexBuilder) -> None:
+    def take(builder: IndexBuilder) -> Census:
         census = joined(_counted(reader, numbers, set(sample), whole, builder))
-        census.is_sample |= len(numbers) < len(reader.numbers)
+        return dataclasses.replace(census, is_sample=census.is_sample or len(numbers) < len(reader.numbers))
+
+    def build(builder: IndexBuilder) -> None:
+        census = take(builder)
         marks = [(*mark, x.pixels, x.runs, x.example) for mark, x in census.marks.items()]
         builder.extra.update(vars(census), marks=marks, unreadable=list(census.unreadable.items()))
 
+    if reader.pairs.key is None:
+        return take(IndexBuilder())
     key = "masks", _VERSION, reader.key, whole, SAMPLED, stamps.hexdigest()
     facts = cached_index(key, build).facts["extra"]
     marks = {Mark(*row[:-3]): Tally(*row[-3:]) for row in facts["marks"]}
@@ -108,7 +114,7 @@ def _counted(
                 return dataclasses.replace(_of_mask(reader.whole(number, number in sample), name, reader), n_read=1)
             mask = reader.open_large(number)
             pieces = list(mask.pieces())
-            chosen = sorted(evenly_spaced(range(len(pieces)), len(pieces) if whole else SAMPLED // len(sample)))
+            chosen = sorted(evenly_spaced(range(len(pieces)), len(pieces) if whole else max(_PIECES // len(sample), 1)))
             found = joined(_of_mask(mask.read(pieces[i]), name, reader) for i in chosen)
             return dataclasses.replace(found, n_read=1, is_sample=len(chosen) < len(pieces))
         except Unreadable as error:

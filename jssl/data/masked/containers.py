@@ -1,22 +1,27 @@
-"""Pairs that need no matching of names: the rows of a list, or of two arrays."""
+"""Pairs that need no matching of names: the rows of a list, of two arrays, or of a source of the user's own."""
 
 import dataclasses
+import io
 import os
 import re
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from jssl.data.decode import Record
+from jssl.data.decode import Record, channels_first
 from jssl.data.decode.base import optional
 from jssl.data.masked import refusals
 from jssl.data.masked.pairs import Found, Pairs, Request, paired
 from jssl.data.sources import arrays, lists, pairing, tables
-from jssl.data.sources.base import Source, find_column
+from jssl.data.sources.base import Source, find_column, read_file
 from jssl.data.sources.folder import FileSource, as_indexed
 from jssl.data.sources.index import IndexBuilder, cached_index
 from jssl.data.sources.pairing import Matched
+from jssl.data.unreadable import Unreadable
+from jssl.data.user_source import UserSource
 from jssl.errors import UsageError, require
+from jssl.user_code import UserCode
 
 ARRAY_SUFFIXES = (".npy", ".h5", ".hdf5")
 
@@ -75,20 +80,18 @@ def _mask_column(images: Source, path: Path, request: Request) -> str:
     )
 
 
-class _Rows(Source):
-    """An array without the labels that it would look for beside itself, and would find masks in place of."""
-
-    def __init__(self, array: arrays.ArraySource) -> None:
-        self._array, self.kind = array, array.kind
+class _Unlabelled(Source):
+    def __init__(self, inner: Source) -> None:
+        self._inner, self.kind = inner, inner.kind
 
     def __len__(self) -> int:
-        return len(self._array)
+        return len(self._inner)
 
     def name(self, index: int) -> str:
-        return self._array.name(index)
+        return self._inner.name(index)
 
     def record(self, index: int) -> Record:
-        return self._array.record(index)
+        return self._inner.record(index)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -100,7 +103,34 @@ class _Rows(Source):
 
     @property
     def identity(self) -> str:
-        return ascii(self._array.images.shape)
+        return str(len(self))
+
+
+class _OwnMasks(_Unlabelled):
+    _inner: UserSource
+
+    def name(self, index: int) -> str:
+        return f"of {self._inner.name(index)}"
+
+    def record(self, index: int) -> Record:
+        match mask := self._inner.mask(index):
+            case None:
+                raise Unreadable("its jssl.Sample has no mask")
+            case str() | os.PathLike():
+                return read_file(Path(mask).expanduser())
+            case bytes() | bytearray() | memoryview():
+                return bytes(mask)
+            case Image.Image(mode="P" | "LA" | "RGBA"):  # An array would lose the palette, or what is opacity.
+                mask.save(file := io.BytesIO(), "PNG", compress_level=1)
+                return file.getvalue()
+        if (array := np.asarray(mask)).ndim not in (2, 3):
+            raise Unreadable(f"it has the shape {list(array.shape)}, and not [H, W]")
+        return np.moveaxis(array, 0, 2) if array.ndim == 3 and channels_first(array.shape) else np.atleast_3d(array)
+
+
+def open_own(text: str) -> Pairs:
+    source = UserSource(UserCode(text, "the source"))
+    return Pairs(source, _OwnMasks(source), None)
 
 
 def is_array(text: str) -> bool:
@@ -109,14 +139,15 @@ def is_array(text: str) -> bool:
     if path.suffix.lower() != ".npy":
         return path.suffix.lower() in ARRAY_SUFFIXES and path.is_file()
     shape = arrays.load_npy(path).shape if path.is_file() and not inner else ()
-    return len(shape) == 4 or (len(shape) == 3 and shape[2] > 4)
+    return len(shape) == 4 or (len(shape) == 3 and shape[0] > 1 and shape[2] > 4)
 
 
 def open_arrays(text: str, masks_text: str | None, request: Request) -> Pairs | None:
     """None if there is no array of masks beside the images, or in their HDF5 file."""
     path, inner = _array_path(text)
+    has_splits = False
     if masks_text is None:
-        inner, masks_text = _twin(path, inner, request)
+        inner, masks_text, has_splits = _twin(path, inner, request)
     if masks_text is None or not is_array(masks_text):
         return None
     images, masks = _open(path, inner, request), _open(*_array_path(masks_text), request)
@@ -125,7 +156,9 @@ def open_arrays(text: str, masks_text: str | None, request: Request) -> Pairs | 
         f"{text} holds {len(images):,} images, but {masks_text} holds {len(masks):,} masks. Give one mask for each.",
     )
     containers = os.fspath(images.path), os.fspath(masks.path)
-    return Pairs(_Rows(images), _Rows(masks), ascii((path, inner, masks_text)), containers)
+    # An array would look for its labels beside itself, and find the masks.
+    key = ascii((path, inner, masks_text))
+    return Pairs(_Unlabelled(images), _Unlabelled(masks), key, containers, has_splits=has_splits)
 
 
 def _array_path(text: str) -> tuple[Path, str]:
@@ -138,8 +171,8 @@ def _open(path: Path, inner: str, request: Request) -> arrays.ArraySource:
     return arrays.NpySource(path, request.data) if is_npy else arrays.Hdf5Source(path, request.data, inner)
 
 
-def _twin(path: Path, inner: str, request: Request) -> tuple[str, str | None]:
-    """The images' name inside an HDF5 file, and the path of their masks."""
+def _twin(path: Path, inner: str, request: Request) -> tuple[str, str | None, bool]:
+    """The images' name inside an HDF5 file, the path of their masks, and whether that file has splits."""
 
     def twins(name: str) -> list[str]:
         words = _MASKS[request.wanted]
@@ -152,9 +185,22 @@ def _twin(path: Path, inner: str, request: Request) -> tuple[str, str | None]:
             names = [inner] if inner else []
             if not inner:
                 file.visit(names.append)
-            inside = [(x, y) for x in names for y in twins(x) if len(getattr(file.get(y), "shape", ())) > 2]
-        own = [pair for pair in inside if pairing.split_of(pair[0] + "/") == request.split] or inside
-        if own:
-            return own[0][0], f"{path}:{own[0][1]}"
+            inside = {x: y for x in names for y in twins(x)[::-1] if len(getattr(file.get(y), "shape", ())) > 2}
+        if inside:
+            name, has_splits = choose_split(list(inside), path, request)
+            return name, f"{path}:{inside[name]}", has_splits
     beside = (os.fspath(path.with_stem(name)) for name in twins(path.stem))
-    return inner, next(filter(is_array, beside), None)
+    return inner, next(filter(is_array, beside), None), False
+
+
+def choose_split(names: list[str], path: Path, request: Request) -> tuple[str, bool]:
+    """Of the arrays of images in a folder or an HDF5 file the requested one, and whether some are held out."""
+    if len(names) == 1:
+        return names[0], False
+    splits = {pairing.split_of(_IMAGES.sub("", re.sub(r"\.\w+$", "", name)) + "/"): name for name in names}
+    split = "train" if request.split == "train" else "val" if "val" in splits else "test"
+    require(
+        len(splits) == len(names) and split in splits,
+        f"{path} holds several arrays of images with masks: {', '.join(names)}. Name one of them.",
+    )
+    return splits[split], not splits.keys().isdisjoint(("val", "test"))

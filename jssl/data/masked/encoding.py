@@ -108,7 +108,7 @@ def choose_encoding(census: Census, config: MasksConfig, table: ClassTable | Non
         readings = _by_table(census, table, agree) if table else _by_marks(marks, palette, agree)
         encoding = Encoding(readings, ignored, table=table, palette=palette if agree else {})
         encoding = dataclasses.replace(encoding, void=_void(encoding, marks) if config.ignore is None else frozenset())
-        encoding = _of_table(encoding, table) if table else _of_marks(encoding, marks, census)
+        encoding = _of_table(encoding, table, marks) if table else _of_marks(encoding, marks, census)
     return dataclasses.replace(encoding, colours=_colours(encoding, marks))
 
 
@@ -116,10 +116,9 @@ def _ignored(config: MasksConfig, table: ClassTable | None) -> tuple[frozenset[L
     """The ignored labels, and the table without the classes that they leave empty."""
     ignored, classes = set(table.ignored if table else ()), table.classes if table else {}
     for entry in map(str, config.ignore or ()):
-        whole = classes.get(entry) if not entry.isdecimal() else None
-        for part in [entry] if whole or entry[:1] in "([" else filter(None, map(str.strip, entry.split(","))):
-            labels = whole or parse_labels(part) if part[0] not in "([" else None
-            labels = labels or classes.get(part) or parse_labels(part, is_colour=True)
+        # The command line gives void,255 as one text.
+        for part in [entry] if entry in classes or "(" in entry else filter(None, map(str.strip, entry.split(","))):
+            labels = (None if part.isdecimal() else classes.get(part)) or parse_labels(part, not part.isdecimal())
             require(
                 labels,
                 f"masks.ignore has {part!r}, which is no value, no colour such as #9B9B9B, and no name in "
@@ -157,7 +156,7 @@ def _by_table(census: Census, table: ClassTable, agree: bool) -> dict[Kind, Read
     own = {type(label) for labels in table.classes.values() for label in labels}
     options: dict[Kind, list[Reading]] = {
         "grey": ["value", "colour"],
-        "palette": ["colour", "value", "shade"] if agree else ["colour", "shade"],
+        "palette": ["value", "colour", "shade"] if agree else ["colour", "shade"],
         "colour": ["colour", "shade"],
     }
 
@@ -180,8 +179,15 @@ def _void(encoding: Encoding, marks: list[Mark]) -> frozenset[int]:
     return frozenset([255] * (not is_class) + [65535] * ((65535, 32) not in labels and (65535, 64) not in labels))
 
 
-def _of_table(encoding: Encoding, table: ClassTable) -> Encoding:
+def _of_table(encoding: Encoding, table: ClassTable, marks: list[Mark]) -> Encoding:
     numbers = {label: i for i, labels in enumerate(table.classes.values()) for label in labels}
+    if (
+        len(table.classes) == 2
+        and 255 not in numbers
+        and {0, 1} <= numbers.keys()
+        and _found(encoding, marks) == {0, 255}
+    ):
+        numbers[255] = numbers[1]  # A binary mask, whose table says 0 and 1.
     return dataclasses.replace(encoding, names=tuple(table.classes), numbers=numbers)
 
 
@@ -203,7 +209,7 @@ def _of_marks(encoding: Encoding, marks: list[Mark], census: Census) -> Encoding
             f"{census.marks[lossy].example} is a mask in a lossy format such as JPEG, which changes its values. "
             "For two classes set masks.threshold=128. Otherwise save the masks as PNG."
         )
-    found = {encoding.label(x) for x in marks if not (encoding.is_dropped(x) or x.is_nodata)} - {CLEAR}
+    found = _found(encoding, marks)
     if found - {0} in ({255}, {65535}):
         return dataclasses.replace(encoding, names=_TWO, numbers={0: 0, (found - {0}).pop(): 1})
     labels = sorted(found - encoding.void, key=lambda label: (isinstance(label, str), label))
@@ -214,6 +220,10 @@ def _of_marks(encoding: Encoding, marks: list[Mark], census: Census) -> Encoding
             "for a binary mask or 1 for object ids, or name the classes in masks.classes."
         )
     return dataclasses.replace(encoding, names=tuple(map(str, labels)), numbers={x: i for i, x in enumerate(labels)})
+
+
+def _found(encoding: Encoding, marks: list[Mark]) -> set[Label]:
+    return {encoding.label(x) for x in marks if not (encoding.is_dropped(x) or x.is_nodata)} - {CLEAR}
 
 
 def _example(encoding: Encoding, census: Census, label: Label) -> str:

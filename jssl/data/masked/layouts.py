@@ -1,5 +1,6 @@
 """Finds the masks that belong to a path, wherever users keep them."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -7,12 +8,21 @@ import re
 from pathlib import Path
 
 from jssl.data import sources
+from jssl.data.config import DataConfig
 from jssl.data.decode import SUFFIXES
+from jssl.data.decode.base import optional
 from jssl.data.masked import containers, presets, refusals
+from jssl.data.masked.config import MasksConfig
 from jssl.data.masked.pairs import Found, Pairs, Request, by_names, paired
 from jssl.data.sources import folder, lists, pairing, patterns, tar
+from jssl.data.sources.arrays import Hdf5Source, NpySource
+from jssl.data.sources.base import Source
 from jssl.data.sources.index import IndexedSource
+from jssl.data.sources.layouts import Arranged
 from jssl.data.sources.pairing import Matched
+from jssl.data.sources.parquet import ParquetSource
+from jssl.data.user_source import UserSource, names_user_source
+from jssl.data.windows import WindowSource
 from jssl.errors import UsageError, require
 
 _LEVELS = 3  # `leftImg8bit/train/aachen` is as far below its twin's parent as a path may be.
@@ -21,6 +31,41 @@ _MOST_ARRAYS = 64  # A folder with more holds one image in each.
 
 def find_pairs(text: str, masks_text: str | None, request: Request) -> Pairs:
     """`masks_text` names the masks, if the user has. Raises OSError or UsageError."""
+    if names_user_source(text):
+        return containers.open_own(text)
+    try:
+        return _find_pairs(text, masks_text, request)
+    except UsageError:
+        if request.wanted == "depth":  # Depths may go by the names of masks, such as `labels/`.
+            with contextlib.suppress(UsageError):
+                return _find_pairs(text, masks_text, dataclasses.replace(request, wanted="mask"))
+        raise
+
+
+def has_masks(source: Source, data: DataConfig) -> bool:
+    """Whether masks lie among the images of a source that was opened without them."""
+    if isinstance(source, WindowSource):
+        return has_masks(source.images, data)
+    if isinstance(source, IndexedSource) and source.index.facts["extra"].get("has_masks"):
+        return True
+    match source:
+        case Arranged():
+            return has_masks(source.inner, data)
+        case ParquetSource():  # It keeps every column but those of files.
+            names = optional("pyarrow.parquet", "Reading Parquet").read_schema(source.shard(0)).names
+            return len(set(names) - set(source.columns)) > 1
+        case UserSource():
+            with contextlib.suppress(OSError):
+                return source.mask(0) is not None
+        case NpySource() | Hdf5Source():
+            with contextlib.suppress(UsageError):
+                return bool(
+                    containers.open_arrays(str(source.path), None, Request(data, MasksConfig(), "train", "mask"))
+                )
+    return bool(source.mask_columns)
+
+
+def _find_pairs(text: str, masks_text: str | None, request: Request) -> Pairs:
     for own in filter(None, (text, masks_text)):
         require(
             not re.match(r"\w+://", own), f"{own} is not a local path. Mount or copy the data, and name that folder."
@@ -101,15 +146,10 @@ def _arrays_in(path: Path, request: Request) -> Pairs | None:
         if containers.is_array(text := folder.locate(path, name))
         and (pairs := containers.open_arrays(text, None, request))
     }
-    if len(opened) < 2:
-        return next(iter(opened.values()), None)
-    splits = {pairing.split_of(re.sub(r"(?i)(?<![a-z])x(?![a-z])|\.\w+$", "", name) + "/"): name for name in opened}
-    split = "train" if request.split == "train" else "val" if "val" in splits else "test"
-    require(
-        len(splits) == len(opened) and split in splits,
-        f"{path} holds several arrays of images with masks: {', '.join(opened)}. Name one of them, or a list of them.",
-    )
-    return dataclasses.replace(opened[splits[split]], has_splits=not splits.keys().isdisjoint(("val", "test")))
+    if not opened:
+        return None
+    name, has_splits = containers.choose_split(list(opened), path, request)
+    return dataclasses.replace(opened[name], has_splits=has_splits or opened[name].has_splits)
 
 
 def _from_elsewhere(images: IndexedSource, path: Path, request: Request) -> Pairs:

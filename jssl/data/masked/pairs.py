@@ -33,7 +33,7 @@ class Request:
 class Pairs:
     images: Source
     masks: Source
-    key: str  # Changes if the pairs do.
+    key: str | None  # Changes if the pairs do. None: nothing tells, so nothing is cached.
     containers: tuple[str, ...] = ()  # The tars or arrays that they are in.
     preset: Preset | None = None  # What the files seem to be.
     root: Path | None = None  # Where a preset's other files are.
@@ -119,10 +119,8 @@ def _by_names(images: IndexedSource, masks: IndexedSource | None, request: Reque
         others = {} if masks else {i: name for i, name in these.items() if i not in in_scenes}
         these = of_scenes | others
     if request.wanted == "mask" and (kinds := {x[1] for name in those.values() if (x := _CITYSCAPES.search(name))}):
-        preset, ending = (
-            ("cityscapes", "_gtFine_labelIds.png") if "Ids" in kinds else (None, "_gtFine_labelTrainIds.png")
-        )
-        matched = pairing.match(_ending_in(these, "_leftImg8bit"), _ending_in(those, ending[:-4]), "mask")
+        preset, ending = "cityscapes", f"_gtFine_label{min(kinds)}"
+        matched = pairing.match(_ending_in(these, "_leftImg8bit"), _ending_in(those, ending), "mask")
     elif masks:
         matched = pairing.match(these, those, request.wanted)
     else:

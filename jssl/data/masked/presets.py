@@ -42,14 +42,16 @@ _CITYSCAPES: dict[str, list[Label]] = {
 }
 
 
-def preset_table(preset: Preset | None, root: Path | None) -> ClassTable | None:
+def preset_table(preset: Preset | None, pairs: Pairs) -> ClassTable | None:
     title = f"masks.preset={preset} (none switches it off)"
     match preset:
         case "ade20k":
-            return ClassTable(title, {name: [i] for i, name in enumerate(_ade20k_names(root), 1)}, (0, 255))
+            return ClassTable(title, {name: [i] for i, name in enumerate(_ade20k_names(pairs.root), 1)}, (0, 255))
         case "voc":
             classes: dict[str, list[Label]] = {name: [i, _voc_colour(i)] for i, name in enumerate(_VOC.split())}
             return ClassTable(title, classes, (255, _voc_colour(255)))
+        case "cityscapes" if pairs.masks.name(0).endswith("TrainIds.png"):
+            return ClassTable(title, {name: [i, own[1]] for i, (name, own) in enumerate(_CITYSCAPES.items())}, (255,))
         case "cityscapes":
             return ClassTable(title, _CITYSCAPES, ignores_others=True)
     return None

@@ -108,7 +108,9 @@ class LargeMask:
                 self._tiles, gaps = Tiles(page, opened := OpenFile(path)), tiff.mask_page(file, page)
                 self._gaps = None if gaps is None else Tiles(gaps, opened)
                 _ = page.colormap  # tifffile reads it when it is first asked for, and the file is about to close.
-                if len(file.series[0]) == 1 and (self._tiles.is_raw or math.prod(self._tiles.tile) <= _PIECE):
+                # One long compressed strip is better decoded once, if it fits.
+                largest = _PIECE if math.prod(shape) <= max_pixels else max_pixels
+                if len(file.series[0]) == 1 and (self._tiles.is_raw or math.prod(self._tiles.tile) <= largest):
                     if (own := (page.imagelength, page.imagewidth)) != shape:
                         raise size_mismatch(own, shape)
                     return
@@ -153,12 +155,12 @@ def _read_picture(record: bytes, kind: str, max_pixels: int) -> Stored:
         top = 1 if image.mode == "1" else 2 ** record[24] - 1  # Pillow stretches these to 255.
         mask = Stored(np.asarray(image.convert("L")) // np.uint8(255 // top), "palette", _ramp(top))
     else:
-        mask = from_pillow(image)
+        mask = _from_pillow(image)
     is_lossy = kind == "JPEG" or (kind == "WebP" and b"VP8 " in record[:4096])
     return dataclasses.replace(mask, is_lossy=is_lossy, orientation=orientation)
 
 
-def from_pillow(image: Image.Image) -> Stored:
+def _from_pillow(image: Image.Image) -> Stored:
     if image.mode != "P":
         pixels = np.asarray(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
         return _from_array(np.atleast_3d(pixels), image.mode in ("LA", "RGBA"))

@@ -1,16 +1,26 @@
 """What start-up says about the masks: the classes' shares, and the signs that they are being misread."""
 
 import collections
+import contextlib
 import logging
+from collections.abc import Iterator
 
+import numpy as np
+import tifffile
+
+from jssl.data.dataset import evenly_spaced
 from jssl.data.masked.census import Census
 from jssl.data.masked.encoding import IGNORED, Encoding
+from jssl.data.masked.pairs import Pairs
 from jssl.data.masked.table import CLEAR, Label
+from jssl.data.windows.index import is_files
+from jssl.data.windows.scale import Georeference
 from jssl.errors import UsageError, require
 
 log = logging.getLogger(__name__)
 
 _MOST_UNLISTED = 0.05
+_LOCATED = 16
 _MANY, _THIN, _WIDE = 16, 2.5, 6  # So many labels in runs this short, beside runs this long, are edges.
 
 
@@ -35,6 +45,26 @@ def log_shares(key: str, census: Census, encoding: Encoding | None) -> None:
     shares = [f"{name} {_percent(count, census.pixels)}" for name, count in zip(encoding.names, pixels, strict=True)]
     ignored = _percent(census.pixels - sum(pixels), census.pixels)
     log.info("%s: shares of the pixels in %s: %s; ignored %s", key, read, ", ".join(shares), ignored)
+
+
+def misplaced(pairs: Pairs) -> Iterator[str]:
+    """Of a few pairs of GeoTIFFs, the first whose two files say that they cover different ground."""
+    for number in evenly_spaced(range(len(pairs.images)), _LOCATED) if is_files(pairs.masks) else ():
+        image, mask = pairs.images.name(number), pairs.masks.name(number)
+        with contextlib.suppress(Exception):  # The survey names the files that are damaged.
+            own, other = _corners(image), _corners(mask)
+            if np.abs(own - other).max() > 0.01 * np.abs(own[1] - own[0]).max():
+                yield f"{mask} lies elsewhere than {image}. Nothing is reprojected: pixels are paired as stored."
+                return
+
+
+def _corners(path: str) -> np.ndarray:
+    """NaN without a georeference."""
+    with tifffile.TiffFile(path) as file:
+        page = file.pages.first
+        if not (found := Georeference.of(page)) or found.matrix is None:
+            return np.full((2, 2), np.nan)
+        return np.array([[0, 0, 0, 1], [page.imagewidth, page.imagelength, 0, 1]]) @ found.matrix[:2].T
 
 
 def check_depths(census: Census, scale: float | None) -> None:

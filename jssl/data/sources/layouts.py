@@ -12,6 +12,8 @@ from jssl.data.decode import Record
 from jssl.data.sources import bands, classes, masks
 from jssl.data.sources.index import Index, IndexBuilder, IndexedSource, cached_index
 
+_VERSION = 2  # Of the rules here, for the cache.
+
 
 class Arranged(IndexedSource):
     """An entry's place is the number of each of its files in `inner`: one, or one for each band."""
@@ -56,7 +58,9 @@ def arrange(source: IndexedSource, config: DataConfig, *, by_names: bool, only_c
     """`by_names` is for the files that a search found. Those of a list are taken as they are."""
     sift = by_names and not only_classes
     options = _Options(by_names, sift, sift and config.channels != 1, config.bands)
-    index = cached_index(("arranged", source.index.folder, options), functools.partial(_build, source, options))
+    index = cached_index(
+        ("arranged", _VERSION, source.index.folder, options), functools.partial(_build, source, options)
+    )
     return Arranged(source, index, config.max_pixels) if len(index) else source
 
 
@@ -74,7 +78,7 @@ def _build(source: IndexedSource, options: _Options, builder: IndexBuilder) -> N
         label = below(source.index.name(number)) if below else names[source.labels[number]]
         return None if label in no_classes else label
 
-    builder.extra["bands"] = scenes.bands if scenes else []
+    builder.extra.update(bands=scenes.bands if scenes else [], has_masks=bool(left_out))
     # A folder for each scene is no class.
     unlabelled = scenes and bands.has_folder_each(scenes, label_of)
     for place in scenes.files if scenes else ((i,) for i in range(len(source)) if i not in left_out):

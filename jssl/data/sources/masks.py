@@ -1,19 +1,25 @@
 """Tells segmentation masks from the images that they lie beside. A name alone will not do: `mask` may be a class."""
 
 import collections
+import contextlib
+import itertools
 import re
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from jssl.data.decode import decode
+from jssl.data.sources import pairing
 from jssl.data.sources.index import IndexBuilder, IndexedSource
+from jssl.data.sources.pairing import FILLER, IMAGE_WORD, MASK_WORD, Role
 from jssl.data.unreadable import Unreadable
 
-_MASK_WORD = re.compile(r"masks?|labels?|segs?|segmentations?|gts?|(ground)?truths?|ann|annots?|annotations?|trimaps?")
-_IMAGE_WORD = re.compile(r"images?|imgs?|jpeg|photos?|pictures?|tiles?|frames?|inputs?|data|raw|rgb|sat|originals?")
-_FILLER = {"class", "object", "instance", "semantic", "ground", "color", "binary", "map", "maps"}
 _MAY_BE_MASK = re.compile("mask|label|seg|gt|truth|ann|trimap", re.IGNORECASE)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
+_MAY_BE_PAIRED: dict[Role, re.Pattern[str]] = {
+    "mask": re.compile(rf"{_MAY_BE_MASK.pattern}|lbl|msk|target", re.IGNORECASE),
+    "depth": re.compile("depth", re.IGNORECASE),
+}
+_CITYSCAPES = re.compile(r"leftImg8bit|gt(Fine|Coarse)(_(color|\w+Ids))?")
 _TRIED, _LARGEST = 5, 2**26
 _MOST_COLOURS, _FLAT_SHARE = 32, 0.9
 
@@ -22,28 +28,54 @@ def find(source: IndexedSource, builder: IndexBuilder) -> set[int]:
     """Files that are named alike are masks if they look like masks, and most have an image of the same name."""
     groups = collections.defaultdict(list)
     for number, name in enumerate(source.index.names()):
-        if _MAY_BE_MASK.search(name) and (words := frozenset(filter(_MASK_WORD.fullmatch, _words(name)))):
+        if _MAY_BE_MASK.search(name) and (words := frozenset(filter(MASK_WORD.fullmatch, pairing.words(name)))):
             groups[words].append(number)
     suspects = [group for group in groups.values() if _look_like_masks(source, group)]
     suspected = {number for group in suspects for number in group}
+    found = _paired(source)
     if len(suspected) in (0, len(source)):
-        return set()
-    of_images = {key for i, name in enumerate(source.index.names()) if i not in suspected for key in _keys(name)}
-    found: set[int] = set()
+        suspects = []
+    names = enumerate(source.index.names() if suspects else ())
+    of_images = {key for i, name in names if i not in suspected for key in _keys(name)}
     for group in suspects:
-        example = f"{len(group):,} masks, such as {source.index.name(group[0])[:200]}"
         if 2 * sum(not of_images.isdisjoint(_keys(source.index.name(number))) for number in group) >= len(group):
             found.update(group)
-            builder.notes.append(f"left out {example}")
-        else:
+        elif not found.issuperset(group):
             builder.warnings.append(
-                f"There seem to be {example}, among the images. If so, name the images' own folder, or a pattern."
+                f"There seem to be {_example(source, group)}, among the images. If so, name the images' own folder, "
+                "or a pattern."
             )
+    if found:
+        builder.notes.append(f"left out {_example(source, found)}")
     return found
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
+def _example(source: IndexedSource, masks: Collection[int]) -> str:
+    return f"{len(masks):,} masks, such as {source.index.name(min(masks))[:200]}"
+
+
+def _paired(source: IndexedSource) -> set[int]:
+    """The masks and depths that a dense score would pair with the other files. Where folders name both sides, such as
+    `images/` and `masks/`, their looks do not matter."""
+    found: set[int] = set()
+    for wanted, hint in _MAY_BE_PAIRED.items():
+        hinted = sum(bool(hint.search(name)) for name in source.index.names())
+        if 8 * hinted < len(source) and not (wanted == "mask" and _has_twin_formats(source)):
+            continue
+        matched = pairing.match_within(dict(enumerate(source.index.names())), wanted)
+        if not matched.pairs or len(matched.pairs) < len(matched.masks):
+            continue
+        roles = tuple(pairing.folder_role(source.index.name(number)) for number in min(matched.pairs.items()))
+        looks = _look_like_masks if wanted == "mask" else _look_like_depths
+        if roles == ("image", wanted) or looks(source, list(matched.pairs.values())):
+            found.update(matched.pairs.values(), matched.masks)
+    return found
+
+
+def _has_twin_formats(source: IndexedSource) -> bool:
+    """Whether many files are `1.png` right after `1.jpg`."""
+    pairs = itertools.pairwise(source.index.names())
+    return 4 * sum(b.endswith(".png") and a.rpartition(".")[0] == b[:-4] for a, b in pairs) > len(source)
 
 
 def _keys(name: str) -> list[str]:
@@ -51,23 +83,30 @@ def _keys(name: str) -> list[str]:
     both `images/` and `masks/`."""
 
     def rest(words: list[str]) -> list[str]:
-        return [x for x in words if not (_MASK_WORD.fullmatch(x) or _IMAGE_WORD.fullmatch(x) or x in _FILLER)]
+        return [x for x in words if not (MASK_WORD.fullmatch(x) or IMAGE_WORD.fullmatch(x) or x in FILLER)]
 
-    folder, _, file = name.rpartition("/")
+    folder, _, file = _CITYSCAPES.sub("images", name).rpartition("/")
     parent, _, own = folder.rpartition("/")
-    keys = [" ".join(rest(_words(f"{folder}/{file.rpartition('.')[0] or file}")))]
-    return [*keys, f"{parent}/"] if own and not rest(_words(own)) else keys
+    keys = [" ".join(rest(pairing.words(f"{folder}/{file.rpartition('.')[0] or file}")))]
+    return [*keys, f"{parent}/"] if own and not rest(pairing.words(own)) else keys
 
 
 def _look_like_masks(source: IndexedSource, numbers: list[int]) -> bool:
     """Whether most of a few files have few colours, or flat ones."""
     votes = []
-    for number in numbers[:: -(-len(numbers) // _TRIED)]:
-        try:
-            pixels = decode(source.record(number), _LARGEST).pixels
-        except (Unreadable, OSError):
-            continue
+    for pixels in _tried(source, numbers):
         rows = pixels[:: max(len(pixels) // 32, 1)]
         is_flat = rows.shape[1] > 1 and (rows[:, 1:] == rows[:, :-1]).all(2).mean() >= _FLAT_SHARE
         votes.append(is_flat or len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) <= _MOST_COLOURS)
     return 2 * sum(votes) > len(votes)
+
+
+def _look_like_depths(source: IndexedSource, numbers: list[int]) -> bool:
+    votes = [pixels.shape[2] == 1 and pixels.itemsize > 1 for pixels in _tried(source, numbers)]
+    return 2 * sum(votes) > len(votes)
+
+
+def _tried(source: IndexedSource, numbers: list[int]) -> Iterator[np.ndarray]:
+    for number in numbers[:: -(-len(numbers) // _TRIED)]:
+        with contextlib.suppress(Unreadable, OSError):
+            yield decode(source.record(number), _LARGEST).pixels

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Literal, NamedTuple
 
 Role = Literal["image", "mask", "depth"]
+Roles = dict[int, Role | None]
 Names = Mapping[int, str]  # Relative paths, by the numbers of their files.
 
 MASK_WORD = re.compile(r"masks?|labels?|segs?|segmentations?|gts?|(ground)?truths?|ann|annots?|annotations?|trimaps?")
@@ -20,10 +21,11 @@ _DEPTH_WORD = re.compile(r"depths?|depthmaps?")
 # Masks of these kinds are for people, or for other tasks, and give way to plain ones.
 _SECOND_CHOICE = frozenset({"color", "colour", "colored", "coloured", "rgb", "vis", "viz", "visualization", "preview"})
 _SECOND_CHOICE |= {"instance", "instances", "object", "panoptic", "overlay"}
-_FILLER = FILLER | _SECOND_CHOICE | {"colors", "dir", "id", "ids", "index", "png", "jpg", "tif", "npy"}
+_FILLER = FILLER | _SECOND_CHOICE | {"colors", "dir", "id", "ids", "index", "png", "jpg", "tif", "npy", "sync"}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _JOINED = re.compile(r"(?<![a-z])(train|val|test)(annot|masks?|labels?|images?)(?![a-z])", re.IGNORECASE)
-_AFFIX = re.compile(r"^[^\W\d_]+[ _.-]|[ _.-][^\W\d_]+$")
+_PREFIX, _SUFFIX = re.compile(r"^[^\W\d_]+[ _.-]"), re.compile(r"[ _.-][^\W\d_]+$")
+_LAST_WORDS = re.compile(r"([ _.-][^\W\d_]+){1,2}$")
 _LAST_PART = re.compile(r"[ _.-](?:\d*[^\W\d_][^\W_]*|0000)$")
 _SPLIT = re.compile(
     r"(?:\w+ )?(?:(?P<train>train|training|tr)|(?P<val>val|valid|validation|dev|eval)|(?P<test>test|testing|ts))"
@@ -42,11 +44,16 @@ def words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+@functools.lru_cache(maxsize=4096)
 def role(part: str) -> Role | None:
     """What the name of a folder, or a file's without its extension, says that it holds."""
     roles = set(map(_role_of_word, _words(part)))
     known: tuple[Role, ...] = ("depth", "mask", "image")
     return next((x for x in known if x in roles), None)
+
+
+def folder_role(name: str) -> Role | None:
+    return _role_of_folder(_folder(name))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,22 +79,33 @@ def stem(name: str) -> str:
 def match_within(names: Names, wanted: Role) -> Matched:
     """Images and masks that lie in folders named for them; or else side by side, as `1.jpg` and `1_mask.png` do; or
     else as `1.jpg` and `1.png`."""
-    ways: tuple[Callable[[str], Role | None], ...] = (
-        lambda name: _role_of_folder(_folder(name)),
-        lambda name: role(stem(name)),
-        lambda name: wanted if name.lower().endswith(".png") else None,
-    )
-    for way in ways:
-        roles = {number: way(name) for number, name in names.items()}
+    for way in (_by_folders, _by_file_names, _by_formats):
+        roles = way(names, wanted)
         images = {number: names[number] for number, own in roles.items() if own in (None, "image")}
         masks = {number: names[number] for number, own in roles.items() if own == wanted}
-        if way is ways[-1]:
-            images = {i: x for i, x in images.items() if x.lower().endswith(LOSSY)}
-        found = match(images, masks, wanted, loosely=way is ways[0])
+        found = match(images, masks, wanted, loosely=way is _by_folders)
         # One photograph that is there in two formats is no layout.
-        if (found.pairs or found.unclear) and (way is not ways[-1] or 2 * len(found.pairs) > len(images)):
+        if 2 * len(found.pairs) > len(images) or (way is not _by_formats and (found.pairs or found.unclear)):
             return found
     return Matched({}, list(names), [], [])
+
+
+def _by_folders(names: Names, wanted: Role) -> Roles:
+    return {number: folder_role(name) for number, name in names.items()}
+
+
+def _by_file_names(names: Names, wanted: Role) -> Roles:
+    """`target_1.jpg` is an image if `target_1_mask.png` lies beside it."""
+    roles = {number: role(stem(name)) for number, name in names.items()}
+    named = {number: (_folder(names[number]), stem(names[number])) for number, own in roles.items() if own == wanted}
+    owners = {(place[0], own) for number, place in named.items() if (own := _without_affix(names[number])) != place[1]}
+    return roles | {number: "image" for number, place in named.items() if place in owners}
+
+
+def _by_formats(names: Names, wanted: Role) -> Roles:
+    roles: dict[str, Role] = {"png": wanted} | dict.fromkeys(LOSSY, "image")
+    endings = {i: x.rpartition(".")[2].lower() for i, x in names.items() if folder_role(x) in (None, "image")}
+    return {number: roles[ending] for number, ending in endings.items() if ending in roles}
 
 
 def match(images: Names, masks: Names, wanted: Role, loosely: bool = True) -> Matched:
@@ -138,12 +156,9 @@ def _first_choice(masks: Names, wanted: Role) -> Names:
     """Without `masks_color/` beside `masks/`, or `1_depth.png` beside `1_mask.png`."""
 
     def is_plain(name: str) -> bool:
-        own = stem(name)
-        ending = " ".join(_words(own)[-2:]) if "_" in own or "." in own or "-" in own else ""
+        ending = found[0] if (found := _LAST_WORDS.search(stem(name))) else ""
         named = role(ending)
-        is_other = named not in (None, "image", wanted) and (
-            wanted == "mask" or named != _role_of_folder(_folder(name))
-        )
+        is_other = named not in (None, "image", wanted) and (wanted == "mask" or named != folder_role(name))
         return not (is_other or _is_second_folder(_folder(name)) or (named == wanted and is_second_choice(ending)))
 
     return {number: name for number, name in masks.items() if is_plain(name)} or masks
@@ -151,8 +166,10 @@ def _first_choice(masks: Names, wanted: Role) -> Names:
 
 def _without_affix(name: str) -> str:
     own = stem(name)
-    affixes = [found for found in _AFFIX.finditer(own) if role(found[0]) in ("mask", "depth")]
-    return own[: affixes[-1].start()] + own[affixes[-1].end() :] if affixes else own
+    for pattern in (_SUFFIX, _PREFIX):
+        if (found := pattern.search(own)) and role(found[0]) in ("mask", "depth"):
+            return own[: found.start()] + own[found.end() :]
+    return own
 
 
 def _cut(names: Names) -> Names:

@@ -16,6 +16,8 @@ from jssl.data.sources.folder import count_note, is_hidden, suffix
 from jssl.data.sources.index import IndexBuilder, ShardedSource, cached_index
 from jssl.errors import UsageError
 
+_VERSION = 2  # Of the index's contents, for the cache.
+_BESIDE = "masks and arrays beside an image"
 _LARGEST_LABEL = 2**20
 _MOST_PADDING = 2**20
 _SIDE_IMAGES = {"mask", "seg", "label", "labels", "depth", "thumb"}  # As in 0001.mask.png beside 0001.jpg.
@@ -32,7 +34,9 @@ class TarSource(ShardedSource):
 
 
 def open_tars(paths: Sequence[Path], config: DataConfig) -> TarSource:
-    return TarSource(cached_index(("tar", config.label_column, *paths), functools.partial(_build, paths, config)))
+    return TarSource(
+        cached_index(("tar", _VERSION, config.label_column, *paths), functools.partial(_build, paths, config))
+    )
 
 
 def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> None:
@@ -50,6 +54,7 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
         depth = int(len(top_folders) == 1)
         builder.relabel(lambda name: next(iter(name.split("/")[depth:-1]), None))
     builder.notes += count_note(ignored)
+    builder.extra["has_masks"] = _BESIDE in ignored
 
 
 def open_members(paths: Sequence[Path]) -> TarSource:
@@ -171,7 +176,7 @@ def _samples(
     pictures = {_key(name) for name in images if not _is_side_image(name)}
     for name in sorted(images, key=lambda name: name.split("/")):
         if _is_side_image(name) and _key(name) in pictures:
-            ignored["masks and arrays beside an image"] += 1
+            ignored[_BESIDE] += 1
         else:
             yield name, images[name], by_key.get(_key(name)) or next(filter(None, map(labels.get, _stems(name))), None)
 
