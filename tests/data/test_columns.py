@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jssl.data import DataConfig, open_dataset
+from jssl.data import DataConfig, open_dataset, packing
 from jssl.errors import UsageError
-from tests.data.makers import encoded, opened, picture, write
+from tests.data.makers import encoded, opened, picture, write, write_tar
 
 PHOTO = encoded(picture())
 
@@ -184,6 +184,22 @@ def test_parquet_gives_columns_lists_of_labels_and_marks(tmp_path):
     marks = {"cat": [1, 1, 0, None], "dog": [False, True, False, None]}
     pq.write_table(pa.table(images | marks), tmp_path / "b.parquet")
     assert sets(opened(tmp_path / "b.parquet")) == SETS
+
+
+def test_json_members_of_a_tar_and_arrays_of_marks_give_several_labels(tmp_path):
+    members = {f"{i}.png": PHOTO for i in range(4)}
+    members |= {f"{i}.json": json.dumps({"labels": x}).encode() for i, x in enumerate(["cat", ["dog", "cat"], []])}
+    assert sets(opened(write_tar(tmp_path / "a.tar", members))) == SETS
+    np.save(tmp_path / "a.npy", np.stack([picture()] * 3))
+    np.save(tmp_path / "a_labels.npy", np.uint8([[1, 0, 0], [1, 0, 1], [0, 0, 0]]))
+    assert sets(opened(tmp_path / "a.npy")) == ["0", "0+2", ""]
+
+
+def test_a_pack_keeps_columns_and_several_labels(tmp_path):
+    text = "path,labels,site\na/0.png,cat,north\na/1.png,cat|dog,\na/2.png,,south\na/3.png,NA,NA\n"
+    packing.pack(listed(tmp_path, text), DataConfig(workers=0), tmp_path / "packed", 3, None)
+    dataset = opened(tmp_path / "packed")
+    assert sets(dataset) == SETS and list(dataset.column("site")) == ["north", "", "south", "NA"]
 
 
 SOURCE = """

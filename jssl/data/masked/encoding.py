@@ -97,13 +97,16 @@ def choose_encoding(census: Census, config: MasksConfig, table: ClassTable | Non
     agree = all(palette[mark.value] == mark.colour for mark in indexed)
     if config.threshold is not None:
         # Objects are drawn on black. Without it, a palette's colours say nothing about which index is the background.
-        by_index = agree and "#000000" not in palette.values()
+        is_ids = config.threshold <= 1 and palette.get(0) == "#000000"
+        by_index = agree and (is_ids or "#000000" not in palette.values())
         readings: dict[Kind, Reading] = {
             "grey": "value",
             "palette": "value" if by_index else "shade",
             "colour": "shade",
         }
-        encoding = _of_threshold(Encoding(readings, ignored, threshold=config.threshold, table=table))
+        has_void = by_index and config.ignore is None and indexed == marks and len(palette) > 2  # As VOC's objects.
+        encoding = Encoding(readings, ignored, frozenset([255] * has_void), threshold=config.threshold, table=table)
+        encoding = _of_threshold(encoding)
     else:
         readings = _by_table(census, table, agree) if table else _by_marks(marks, palette, agree)
         encoding = Encoding(readings, ignored, table=table, palette=palette if agree else {})

@@ -8,21 +8,13 @@ import re
 from pathlib import Path
 
 from jssl.data import sources
-from jssl.data.config import DataConfig
 from jssl.data.decode import SUFFIXES
-from jssl.data.decode.base import optional
 from jssl.data.masked import containers, presets, refusals
-from jssl.data.masked.config import MasksConfig
 from jssl.data.masked.pairs import Found, Pairs, Request, by_names, paired
 from jssl.data.sources import folder, lists, pairing, patterns, tar
-from jssl.data.sources.arrays import Hdf5Source, NpySource
-from jssl.data.sources.base import Source
 from jssl.data.sources.index import IndexedSource
-from jssl.data.sources.layouts import Arranged
 from jssl.data.sources.pairing import Matched
-from jssl.data.sources.parquet import ParquetSource
-from jssl.data.user_source import UserSource, names_user_source
-from jssl.data.windows import WindowSource
+from jssl.data.user_source import names_user_source
 from jssl.errors import UsageError, require
 
 _LEVELS = 3  # `leftImg8bit/train/aachen` is as far below its twin's parent as a path may be.
@@ -40,29 +32,6 @@ def find_pairs(text: str, masks_text: str | None, request: Request) -> Pairs:
             with contextlib.suppress(UsageError):
                 return _find_pairs(text, masks_text, dataclasses.replace(request, wanted="mask"))
         raise
-
-
-def has_masks(source: Source, data: DataConfig) -> bool:
-    """Whether masks lie among the images of a source that was opened without them."""
-    if isinstance(source, WindowSource):
-        return has_masks(source.images, data)
-    if isinstance(source, IndexedSource) and source.index.facts["extra"].get("has_masks"):
-        return True
-    match source:
-        case Arranged():
-            return has_masks(source.inner, data)
-        case ParquetSource():  # It keeps every column but those of files.
-            names = optional("pyarrow.parquet", "Reading Parquet").read_schema(source.shard(0)).names
-            return len(set(names) - set(source.columns)) > 1
-        case UserSource():
-            with contextlib.suppress(OSError):
-                return source.mask(0) is not None
-        case NpySource() | Hdf5Source():
-            with contextlib.suppress(UsageError):
-                return bool(
-                    containers.open_arrays(str(source.path), None, Request(data, MasksConfig(), "train", "mask"))
-                )
-    return bool(source.mask_columns)
 
 
 def _find_pairs(text: str, masks_text: str | None, request: Request) -> Pairs:

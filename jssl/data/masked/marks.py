@@ -65,7 +65,7 @@ class Runs:
         flags = code == mask.nodata, mask.is_lossy
         if mask.kind == "colour":
             return Mark("colour", None, _named(code), 8, *flags)
-        bits = 8 * mask.values.itemsize
+        bits = mask.bits or 8 * mask.values.itemsize
         if mask.palette is not None:
             return Mark("palette", code, _named(int(mask.palette[code])), bits, *flags)
         return Mark("grey", code, _named(code * 0x010101) if code < 256 else None, bits, *flags)

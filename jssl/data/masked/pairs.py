@@ -15,7 +15,7 @@ from jssl.data.sources.index import IndexBuilder, IndexedSource, cached_index
 from jssl.data.sources.layouts import Arranged
 from jssl.data.sources.pairing import Matched, Names
 from jssl.data.windows.index import is_files, paths_of
-from jssl.errors import UsageError, require
+from jssl.errors import UsageError
 
 _VERSION = 1  # Of the rules that pair files.
 _CITYSCAPES = re.compile(r"_gtFine_label(Ids|TrainIds)\.png$")
@@ -72,7 +72,7 @@ def paired(
         builder.notes += [f"each image is stacked from one file a band: {', '.join(scenes.bands)}"] if scenes else []
         warnings = list(_left_out(matched, images, masks))
         builder.extra.update(bands=scenes.bands if scenes else [], preset=preset, split=split, warnings=warnings)
-        builder.extra["unclear"] = bool(matched.unclear)
+        builder.extra["is_unclear"] = 10 * len(matched.unclear) > len(matched.pairs)
 
     def build_masks(builder: IndexBuilder) -> None:
         builder.extra["bands"] = []
@@ -83,8 +83,9 @@ def paired(
     key = "pairs", _VERSION, images.index.folder, masks.index.folder, options, *key
     index = cached_index((*key, "images"), build_images)
     facts = index.facts["extra"]
+    if facts["is_unclear"]:
+        raise UsageError(facts["warnings"][0])
     if not len(index):
-        require(not facts["unclear"], facts["warnings"][0] if facts["unclear"] else "")
         return None
     other = cached_index((*key, "masks"), build_masks)
     return Pairs(
@@ -171,9 +172,9 @@ def _left_out(matched: Matched, images: Source, masks: Source) -> Iterator[str]:
     if matched.unclear:
         first = matched.unclear[0]
         yield (
-            f"For {len(matched.unclear):,} names it is unclear which mask belongs to which image, so they are left "
-            f"out. The first is {images.name(first[0])}, with {masks.name(first[-1])} and {len(first) - 2} more. Name "
-            "the masks with masks.train_path and masks.val_path, or give a list with the columns image,mask."
+            f"{len(matched.unclear):,} names fit several images or masks, and give no pair. The first is that of "
+            f"{images.name(first[0])}, {masks.name(first[-1])} and {len(first) - 2} more. Keep one mask an image, "
+            "choose their folder with masks.train_path and masks.val_path, or give a list with the columns image,mask."
         )
     if matched.images:
         name = images.name(matched.images[0])

@@ -14,8 +14,9 @@ import tifffile
 from PIL import Image
 from tifffile import PHOTOMETRIC
 
-from jssl.data.decode import SNIFFED_BYTES, Record, damage_as_unreadable, decode, pictures, sniff, tiff
+from jssl.data.decode import SNIFFED_BYTES, Record, damage_as_unreadable, decode, pictures, sniff
 from jssl.data.decode.base import ORIENTATION, check_size, upright
+from jssl.data.decode.tiff import GDAL_NODATA, declared_nodata, mask_page, palette, require_codec, stored_values
 from jssl.data.sources.base import read_file
 from jssl.data.unreadable import Unreadable
 from jssl.data.windows.tiles import Box, OpenFile, Tiles
@@ -34,6 +35,7 @@ class Stored:
     nodata: float | None = None
     missing: np.ndarray | None = None  # `[H, W]`
     is_lossy: bool = False
+    bits: int | None = None  # Of a grey file that has fewer than its values' type.
     orientation: int = 1  # Its own EXIF tag, which has not been applied.
 
     def at(self, where: tuple[slice, slice] | tuple[np.ndarray, ...]) -> "Stored":
@@ -104,8 +106,8 @@ class LargeMask:
         if sniff(head := read_file(path, 0, SNIFFED_BYTES)) == "TIFF":
             with damage_as_unreadable(head), tifffile.TiffFile(path) as file:
                 self._page = page = file.series[0].keyframe
-                tiff.require_codec(page)
-                self._tiles, gaps = Tiles(page, opened := OpenFile(path)), tiff.mask_page(file, page)
+                require_codec(page)
+                self._tiles, gaps = Tiles(page, opened := OpenFile(path)), mask_page(file, page)
                 self._gaps = None if gaps is None else Tiles(gaps, opened)
                 _ = page.colormap  # tifffile reads it when it is first asked for, and the file is about to close.
                 # One long compressed strip is better decoded once, if it fits.
@@ -152,8 +154,9 @@ def _read_picture(record: bytes, kind: str, max_pixels: int) -> Stored:
         pixels[..., :3] = pixels[..., 2::-1].copy()
         mask = _from_array(pixels, pixels.shape[2] == 4)
     elif image.mode == "1" or (kind == "PNG" and image.mode == "L" and record[24] < 8):
-        top = 1 if image.mode == "1" else 2 ** record[24] - 1  # Pillow stretches these to 255.
-        mask = Stored(np.asarray(image.convert("L")) // np.uint8(255 // top), "palette", _ramp(top))
+        bits = 1 if image.mode == "1" else record[24]
+        top = 2**bits - 1  # Pillow stretches these to 255.
+        mask = _few_bits(np.asarray(image.convert("L")) // np.uint8(255 // top), bits)
     else:
         mask = _from_pillow(image)
     is_lossy = kind == "JPEG" or (kind == "WebP" and b"VP8 " in record[:4096])
@@ -179,24 +182,24 @@ def _read_tiff(record: bytes, max_pixels: int) -> Stored:
         check_size((*sorted(series.shape, reverse=True), 1), max_pixels)
         if len(series) > 1 and series.axes != "QYX":
             raise Unreadable(f"it has {len(series)} pages, but a mask has one")
-        gaps = tiff.mask_page(file, page)
+        gaps = mask_page(file, page)
         missing = None if gaps is None else gaps.asarray(maxworkers=1) == 0
-        mask = _from_tiff(tiff.stored_values(series, "bands")[0], page, missing)
+        mask = _from_tiff(stored_values(series, "bands")[0], page, missing)
         return dataclasses.replace(mask, orientation=page.tags.valueof(ORIENTATION, 1))
 
 
 def _tiff_nodata(page: tifffile.TiffPage) -> float | None:
-    is_nan = "nan" in page.tags.valueof(tiff.GDAL_NODATA, "").lower() and np.dtype(page.dtype).kind == "f"
-    return math.nan if is_nan else tiff.declared_nodata(page)
+    is_nan = "nan" in page.tags.valueof(GDAL_NODATA, "").lower() and np.dtype(page.dtype).kind == "f"
+    return math.nan if is_nan else declared_nodata(page)
 
 
 def _from_tiff(values: np.ndarray, page: tifffile.TiffPage, missing: np.ndarray | None) -> Stored:
-    nodata = tiff.declared_nodata(page)
+    nodata = declared_nodata(page)
     mask = _from_array(values, values.shape[2] == 4 or (values.shape[2] == 2 and any(page.extrasamples[-1:])))
     if values.shape[2] == 1 and page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
-        mask = Stored(mask.values, "palette", _packed(tiff.palette(page.colormap)[None])[0])
+        mask = Stored(mask.values, "palette", _packed(palette(page.colormap)[None])[0])
     elif values.shape[2] == 1 and 1 < page.bitspersample < 8:
-        mask = Stored(mask.values, "palette", _ramp(2**page.bitspersample - 1))
+        mask = _few_bits(mask.values, page.bitspersample)
     elif mask.kind == "colour" and nodata is not None:
         nodata *= 0x010101
     gaps = [x for x in (missing, mask.missing) if x is not None]
@@ -209,7 +212,7 @@ def _from_array(pixels: np.ndarray, has_alpha: bool) -> Stored:
     if pixels.dtype.kind not in "buif":
         raise Unreadable(f"it holds {pixels.dtype} values, and no numbers")
     if pixels.dtype == bool and bands == 1:
-        return Stored(pixels[..., 0].astype(np.uint8), "palette", _ramp(1))
+        return _few_bits(pixels[..., 0].astype(np.uint8), 1)
     if pixels.dtype == np.uint8 and bands == 3:
         return Stored(_packed(pixels), "colour")
     if bands not in (1, 3) or (bands == 3 and not np.array_equal(pixels[..., 1:3], pixels[..., :2], equal_nan=True)):
@@ -228,7 +231,7 @@ def _packed(pixels: np.ndarray) -> np.ndarray:
     return np.where(pixels[..., 3] == 0, np.int32(CLEAR_CODE), codes) if has_alpha else codes
 
 
-def _ramp(top: int) -> np.ndarray:
+def _few_bits(values: np.ndarray, bits: int) -> Stored:
     """A file of under 8 bits may mean its small numbers, or the greys that an optimiser has squeezed into them. That
     is the question which a palette poses too."""
-    return np.arange(top + 1) * (255 // top) * 0x010101
+    return Stored(values, "palette", np.arange(2**bits) * (255 // (2**bits - 1)) * 0x010101, bits=bits)

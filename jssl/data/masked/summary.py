@@ -69,7 +69,7 @@ def _corners(path: str) -> np.ndarray:
 
 def check_depths(census: Census, scale: float | None) -> None:
     require(
-        len(census.depths) == 1 or scale,
+        len(census.depths) < 2 or scale,
         "Some depths are stored as floats and some as whole numbers, so their units may differ. Store all alike, or "
         "set masks.depth_scale if they share one.",
     )
@@ -102,6 +102,9 @@ def check_classes(census: Census, encoding: Encoding) -> None:
     how += "" if encoding.threshold is None else f", split at {encoding.threshold:g}"
     origin = f" of {encoding.table.title}" if encoding.table else ""
     log.info("masks: %s classes%s, told by their %s", f"{len(encoding.names):,}", origin, how)
+    void = {encoding.label(x) for x in census.marks if encoding.number(x) == IGNORED and not x.is_nodata}
+    for value in sorted(encoding.void & void - encoding.ignored):
+        log.info("masks: the value %d is ignored. If it is a class, give it a row in masks.classes.", value)
 
 
 def _check_unlisted(census: Census, encoding: Encoding) -> None:
@@ -150,9 +153,9 @@ def _check_found(census: Census, encoding: Encoding) -> None:
         require({label for label, _ in pixels.most_common(2)} not in ({0, 255}, {"#000000", "#FFFFFF"}), text)
         log.warning("%s", text)
     if encoding.readings["grey"] == "colour":
-        coloured = {mark.colour for mark in census.marks if mark.kind != "grey"} | {"#000000", "#FFFFFF", None}
-        greys = [mark for mark in census.marks if mark.kind == "grey" and mark.colour not in coloured]
-        if greys := [mark for mark in greys if encoding.number(mark) != IGNORED]:
+        greys = [mark for mark in census.marks if mark.kind == "grey" or mark.bits < 8]
+        coloured = {mark.colour for mark in census.marks.keys() - greys} | {"#000000", "#FFFFFF", None}
+        if greys := [mark for mark in greys if mark.colour not in coloured and encoding.number(mark) != IGNORED]:
             raise UsageError(
                 f"Some masks hold colours, and others values: {census.marks[greys[0]].example} has {greys[0].value}. "
                 "Give masks.classes a table of name,value,colour."

@@ -53,6 +53,8 @@ def parse_labels(text: str, is_colour: bool = False) -> list[Label] | None:
     for part in filter(None, (x.strip(_PADDING) for x in text.split("|"))):
         if colour := _parse_colour(part, is_colour):
             labels.append(colour)
+        elif is_colour and _TRIPLE.fullmatch(part):
+            return None
         elif all(map(_WHOLE.fullmatch, numbers := re.findall(r"[^\s,;()\[\]]+", part))):
             labels += [int(float(number)) for number in numbers]
         elif len(several := re.split(r"[\s,;]+", part)) > 1 and all(map(_HEX.fullmatch, several)):
@@ -113,11 +115,10 @@ def read_table(text: str) -> ClassTable:
 def _split(lines: list[str]) -> list[list[str]]:
     """By the first delimiter that nearly every line has. A comma comes late, since colours may hold commas."""
     lines = [x for x in lines if x.strip(_PADDING + ",;") and not re.match(r'#(?![0-9a-fA-F]{3})|"?sep=.', x)]
-    for delimiter in "\t;:,":
+    for delimiter in "\t;:," if lines else "":
         rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-        if 3 * sum(len(row) > 1 for row in rows) >= 2 * len(rows) and (
-            delimiter == "," or len(rows[0]) > 1 or "," not in lines[0]
-        ):
+        is_inside_cells = delimiter != "," and len(rows[0]) == 1 and "," in lines[0]
+        if 3 * sum(len(row) > 1 for row in rows) >= 2 * len(rows) and not is_inside_cells:
             return [[cell.strip(_PADDING) for cell in row] for row in rows]
     if lines and all(x.startswith('"') and "," in x for x in lines):  # A spreadsheet took each line for one cell.
         return _split([row[0] for row in csv.reader(lines)])
@@ -188,6 +189,8 @@ def _rejoined(row: list[str], column: int, width: int) -> list[str]:
 def _column(cells: list[str], is_colour: bool) -> list[list[Label] | None]:
     if is_colour and any(map(_BARE_HEX.fullmatch, cells)):  # A spreadsheet has taken 008000 for the number 8000.
         cells = [cell.zfill(6) if cell.isdecimal() else cell for cell in cells]
+    if all(re.fullmatch(r"-?\d+,0+", cell) for cell in cells):  # Decimal commas.
+        cells = [cell.replace(",", ".") for cell in cells]
     is_colour = is_colour or all(map(_TRIPLE.fullmatch, cells))
     return [parse_labels(cell, is_colour) for cell in cells]
 

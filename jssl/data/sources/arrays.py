@@ -15,7 +15,7 @@ import numpy as np
 from jssl.data.config import DataConfig
 from jssl.data.decode import channels_first
 from jssl.data.decode.base import optional
-from jssl.data.sources.base import Source, choose_label, label_text, sorted_classes
+from jssl.data.sources.base import LabelLists, Source, choose_label, label_text, sorted_classes
 from jssl.data.sources.cache import cache_entry, write_once
 from jssl.errors import UsageError, require
 
@@ -66,9 +66,24 @@ class ArraySource(Source):
         return np.moveaxis(image, 0, 2) if self._channels_first else np.atleast_3d(image)
 
     @functools.cached_property
+    def _raw_labels(self) -> np.ndarray | None:
+        return self._read_labels()
+
+    @functools.cached_property
+    def label_lists(self) -> LabelLists | None:  # type: ignore[override]
+        """Of `[N, classes]` marks, unless every row has exactly one."""
+        raw = self._raw_labels
+        if raw is None or raw.ndim != 2 or raw.shape[1] < 2 or len(raw) != len(self) or not np.isin(raw, (0, 1)).all():
+            return None
+        if (np.count_nonzero(raw, axis=1) == 1).all():
+            return None
+        rows, codes = np.unique(raw, axis=0, return_inverse=True)
+        return LabelLists([list(map(str, np.flatnonzero(row))) for row in rows], codes.reshape(-1))
+
+    @functools.cached_property
     def _labelling(self) -> tuple[tuple[str, ...], np.ndarray]:
-        raw = self._read_labels()
-        if raw is None:
+        raw = self._raw_labels
+        if raw is None or self.label_lists:
             return (), np.broadcast_to(np.int32(-1), len(self))
         if raw.ndim == 2 and raw.shape[1] > 1 and (np.count_nonzero(raw, axis=1) == 1).all():  # One-hot rows.
             raw = raw.argmax(axis=1)

@@ -121,7 +121,9 @@ def match(images: Names, masks: Names, wanted: Role, loosely: bool = True) -> Ma
         if (near := _match(these, those, lambda name: _folders(_folder(name)))).pairs:
             return near
         near = _match(these, those, split_of)
-        if near.pairs and all(_is_nested(images[image], masks[mask]) for image, mask in near.pairs.items()):
+        if (near.pairs or near.unclear) and all(
+            _is_nested(images[image], masks[mask]) for image, mask in near.pairs.items()
+        ):
             return near
     return found
 

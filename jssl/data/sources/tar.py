@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from jssl.data.config import DataConfig
 from jssl.data.decode import SUFFIXES
+from jssl.data.sources import tables
 from jssl.data.sources.base import choose_label, label_text, read_file
 from jssl.data.sources.folder import count_note, is_hidden, suffix
 from jssl.data.sources.index import IndexBuilder, ShardedSource, cached_index
@@ -21,6 +22,8 @@ _BESIDE = "masks and arrays beside an image"
 _LARGEST_LABEL = 2**20
 _MOST_PADDING = 2**20
 _SIDE_IMAGES = {"mask", "seg", "label", "labels", "depth", "thumb"}  # As in 0001.mask.png beside 0001.jpg.
+
+Label = str | list[str]
 
 
 class TarSource(ShardedSource):
@@ -46,8 +49,9 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
     for shard, path in enumerate(paths):
         builder.watch(path)
         for name, member, label in samples_in(path, config, builder, ignored):
-            builder.add(name, label, (shard, member.offset_data, member.size))
-            labelled |= label is not None
+            one, several = (None, label) if isinstance(label, list) else (label, None)
+            builder.add(name, one, (shard, member.offset_data, member.size), several)
+            labelled |= one is not None
             top_folders.add(name.partition("/")[0] if "/" in name else "")
     if not labelled and top_folders - {""}:
         # An archive of class folders, perhaps inside one folder that holds them all.
@@ -118,7 +122,7 @@ def _skip_zeros(file: BinaryIO) -> tuple[int, bool]:
 
 def samples_in(
     path: Path, config: DataConfig, builder: IndexBuilder, ignored: collections.Counter[str]
-) -> Iterator[tuple[str, tarfile.TarInfo, str | None]]:
+) -> Iterator[tuple[str, tarfile.TarInfo, Label | None]]:
     """Each image's name, its member and its label. A name that is met again gets a number."""
     met: collections.Counter[str] = collections.Counter()
     for part in _parts(_members(path, builder)):
@@ -151,9 +155,9 @@ def _parts(members: list[tarfile.TarInfo]) -> list[list[tarfile.TarInfo]]:
 
 def _samples(
     path: Path, members: list[tarfile.TarInfo], config: DataConfig, ignored: collections.Counter[str]
-) -> Iterator[tuple[str, tarfile.TarInfo, str | None]]:
+) -> Iterator[tuple[str, tarfile.TarInfo, Label | None]]:
     images: dict[str, tarfile.TarInfo] = {}
-    labels: dict[str, str] = {}
+    labels: dict[str, Label] = {}
     for member in members:
         name = _name(member.name)
         if member.isdir():
@@ -197,7 +201,7 @@ def _is_side_image(name: str) -> bool:
     return suffix(name) == "npy" or bool(_SIDE_IMAGES & set(name.removeprefix(_key(name)).lower().split(".")))
 
 
-def _label(content: bytes, ending: str, config: DataConfig) -> str | None:
+def _label(content: bytes, ending: str, config: DataConfig) -> Label | None:
     if ending != "json":
         return label_text(content) if config.label_column in (None, ending) else None
     try:
@@ -206,4 +210,5 @@ def _label(content: bytes, ending: str, config: DataConfig) -> str | None:
         return None
     if not isinstance(fields, dict):
         return None
-    return label_text(fields.get(config.label_column or choose_label(fields, None, "")))
+    value = fields.get(config.label_column or choose_label(fields, None, ""))
+    return list(map(tables.cell_text, value or tables.BLANK)) if isinstance(value, list) else label_text(value)
