@@ -157,18 +157,14 @@ class EvaluationSet:
 @settings
 class EvaluationConfig:
     period: Duration = 12_500  # Between evaluations, which also come at the first step and the last. 0: off.
-    train_path: str = ""  # The labelled images to learn from. Empty: `data.path`.
-    val_path: str = ""  # The labelled images to score. Empty: no evaluation.
+    train_path: str = ""  # The labelled images to learn from. Empty: `data.path` if labelled, else most of `val_path`.
+    val_path: str = ""  # The labelled images to score. Empty: a fifth of `train_path` is held out, if that is set.
     sets: dict[str, EvaluationSet] = dataclasses.field(default_factory=dict)  # More such pairs, by name.
     batch_size: int = 128  # The images that one device scores at a time.
     max_images: int | None = None  # Uses a fixed sample of this many images from each set.
 
     def __post_init__(self) -> None:
         require_positive(self, "evaluation", "batch_size", "max_images")
-        require(
-            self.val_path or not self.train_path,
-            "evaluation.train_path is set without evaluation.val_path. Set that to the labelled validation images.",
-        )
 
 
 @settings

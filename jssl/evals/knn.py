@@ -195,7 +195,3 @@ def evaluate_each(
         normalize(encoded.x_ND)
     metrics, per_image = judged(run, bank, queries)
     return {sets.metric_prefix + name: value for name, value in metrics.items()}, per_image
-
-
-def evaluate(*arguments: Any) -> Metrics:
-    return evaluate_each(*arguments)[0]

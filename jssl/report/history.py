@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jssl.report.curves import Curve
 from jssl.report.health import Alarm, Monitor
-from jssl.report.verdict import BASELINES, METRIC, Verdict, judge
+from jssl.report.verdict import Verdict, judge, judged_metrics, verdict
 
 _LARGEST = 1e100  # Sums and axes of smaller numbers cannot overflow.
 
@@ -42,6 +42,11 @@ class History:
     def verdict(self) -> Verdict | None:
         return judge(self.knn_rows, self.folder, self.first_step)
 
+    @property
+    def verdict_text(self) -> str:
+        """Or the reason why scores that the run has give none."""
+        return verdict(self.knn_rows, self.folder, self.first_step, advises=False)
+
     def add(self, row: Mapping[str, Any]) -> list[Alarm]:
         """Returns the alarms that the row raised or cleared."""
         step = row["step"]
@@ -52,10 +57,8 @@ class History:
             self.scores |= {name + mark: Score(step, x, not i) for i, (name, x) in enumerate(values.items())}
             if mark:
                 return []
-            if {METRIC, "knn_val_images"} <= values.keys():
-                self.knn_rows.append(
-                    {key: row[key] for key in ("step", METRIC, "knn_val_images", *BASELINES) if key in row}
-                )
+            if judged_metrics(values):
+                self.knn_rows.append(values | {"step": step})
         self.step = max(self.step, step)
         for name, value in values.items():
             self.curves[name].add(step, value)

@@ -15,6 +15,7 @@ import jinja2
 from jssl import files
 from jssl.report import charts, health, pictures, sections, tables
 from jssl.report.history import History
+from jssl.report.verdict import summary
 
 NAME = "report.html"
 MOST_RUNS = charts.COLOURS
@@ -40,7 +41,7 @@ def render(runs: Sequence[History]) -> str:
             "step": run.step,
             "progress": _progress(run),
             "status": status(run),
-            "verdict": str(run.verdict or ""),
+            "verdict": run.verdict_text,
             "alarms": sorted(run.monitor.alarms.values(), key=lambda alarm: (alarm.until is not None, alarm.since)),
             "logged": _logged_warnings(run.folder),
             "headlines": _headlines(run),
@@ -71,12 +72,17 @@ def status(run: History) -> Status:
     alarms = run.monitor.alarms.values()
     if active := dict.fromkeys(alarm.problem.name for alarm in alarms if alarm.until is None):
         return Status("bad", f"Needs attention: {', '.join(name[0].lower() + name[1:] for name in active)}")
-    if (verdict := run.verdict) and verdict.word == "worse":
+    parts, so_far = verdict.parts if (verdict := run.verdict) else {}, " so far" * (run.step < (run.end or 0))
+    words = {part.word for part in parts.values()}
+    if len(words) > 1:
+        text = summary(parts)
+        return Status("bad" if "worse" in words else "neutral", text[0].upper() + text[1:] + so_far)
+    if words == {"worse"}:
         return Status("bad", "Worse than at its start")
-    if verdict and verdict.beats_pixels is False:
-        return Status("neutral", f"No better than raw pixels{' so far' * (run.step < (run.end or 0))}")
-    if verdict and verdict.word == "within noise":
-        return Status("neutral", f"No measurable gain{' so far' * (run.step < (run.end or 0))}")
+    if any(part.beats_pixels is False for part in parts.values()):
+        return Status("neutral", f"No better than raw pixels{so_far}")
+    if words == {"within noise"}:
+        return Status("neutral", f"No measurable gain{so_far}")
     has_prototypes = any(name.endswith("teacher_sharpness") for name in run.curves)
     if has_prototypes or "effective_rank" in run.curves:
         if not {health.COLLAPSED, *[health.UNIFORM] * has_prototypes} <= run.monitor.passed:

@@ -12,10 +12,15 @@ SINGLE = "batch", "windows"  # Drawn once, at the top of the work folder.
 MOST_SERIES, FRAMES = 16, 6
 _LONGEST_SIDE, _MOST_PIXELS = 1280, 2**26
 _LOSSLESS_BYTES = 60_000
+_MASKS = "Validation images, each beside its mask and the prediction. Stripes are ignored."
+_SIDE_BY_SIDE = "segmentation", "segment", "depth"  # They have legends, so they are shown larger and fewer.
 _NOTES = {
     "patch_pca": "Each image's patch features along their three main axes, as colours. An object's parts "
     "should come apart cleanly. Speckle that grows with time is a sign of decay.",
     "neighbours": "In each row, a training image and then its nearest by CLS feature, within a small fixed sample.",
+    "segmentation": _MASKS,
+    "segment": _MASKS,
+    "depth": "Validation images, each beside its measured depth and the prediction, on one scale. Stripes are missing.",
     "batch": "A row for each image: the global crops without and with their masks, then the local crops, then the Gram "
     "teacher's if there is one.",
     "windows": "Some of the scenes or slides. The windows that are trained on are outlined in green, and what was left "
@@ -35,6 +40,7 @@ class Series(NamedTuple):
     note: str
     frames: list[Frame]
     total: int
+    is_wide: bool = False
 
 
 def read(folder: Path, frames: int = FRAMES) -> list[Series]:
@@ -45,12 +51,13 @@ def read(folder: Path, frames: int = FRAMES) -> list[Series]:
             found.append(Series(name, _NOTES[name], [_frame(path, "")], 1))
     for place in sorted(path for path in folder.glob("pictures/*") if path.is_dir())[:MOST_SERIES]:
         paths = sorted(place.glob("*.png"), key=lambda path: (len(path.stem), path.stem))
-        chosen = sorted({round(i * (len(paths) - 1) / (frames - 1)) for i in range(frames)}) if paths else []
+        count = 2 if (is_wide := place.name.endswith(_SIDE_BY_SIDE)) else frames
+        chosen = sorted({round(i * (len(paths) - 1) / (count - 1)) for i in range(count)}) if paths else []
         shown = [_frame(paths[i], f"step {int(x):,}" if (x := paths[i].stem).isdecimal() else x) for i in chosen]
         note = next((text for name, text in _NOTES.items() if place.name.endswith(name) and name not in SINGLE), "")
         if shown:
-            found.append(Series(place.name, note, shown, len(paths)))
-    return sorted(found, key=lambda series: series.name.endswith("neighbours"))
+            found.append(Series(place.name, note, shown, len(paths), is_wide))
+    return sorted(found, key=lambda series: (not series.is_wide, series.name.endswith("neighbours")))
 
 
 def _frame(path: Path, caption: str) -> Frame:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jssl.report import charts
 from jssl.report.history import History
-from jssl.report.verdict import BASELINES, METRIC
+from jssl.report.verdict import BASELINES, SCORES, is_detail
 
 MOST_CHARTS, MOST_LINES = 24, 64  # In a section, and in a chart.
 
@@ -28,9 +28,18 @@ _PATTERNS = {
 }
 _ORDER = LEARNING, *_PATTERNS
 _CLOCKS = "images", "passes", "elapsed_seconds"
+# A baseline's metric, to the score whose chart it shares and to its name there.
+_BASELINES = {f"{score}_{kind}": (score, title) for score in SCORES for kind, title in BASELINES.items()}
 NOTES = {
     "knn_top1": "k-NN accuracy, in percent.",
+    "knn_map": "The mean average precision of k-NN, in percent.",
+    "patch_knn_miou": "Mean intersection over union of patch k-NN, in percent.",
+    "miou": "Mean intersection over union, in percent.",
+    "rmse": "Root mean squared error of depth, in metres. Lower is better.",
+    "map": "Mean average precision, in percent.",
     "top1": "Accuracy, in percent.",
+    "knn_balanced_accuracy": "The mean of the classes' k-NN accuracies, in percent.",
+    "balanced_accuracy": "The mean of the classes' accuracies, in percent.",
     "total_loss": "What training minimises.",
     "teacher_entropy": "Of the DINO targets, in nats. It should fall.",
     "teacher_sharpness": "Nats below a uniform target. Near 0, the teacher says nothing.",
@@ -71,9 +80,9 @@ def build(runs: Sequence[History]) -> list[Section]:
             is_flat_score = metric in run.scores and all(
                 r.curves[metric].is_constant for r in runs if metric in r.curves
             )
-            if metric.rpartition("/")[2] in BASELINES:
-                found[LEARNING][METRIC].append((index, metric))
-            elif metric not in _CLOCKS and not is_flat_score:
+            if baseline := _BASELINES.get(metric.rpartition("/")[2]):
+                found[LEARNING][baseline[0]].append((index, metric))
+            elif metric not in _CLOCKS and not is_flat_score and not is_detail(metric):
                 found[section_of(metric, metric in run.scores)][metric.rpartition("/")[2]].append((index, metric))
     steps = range(min(run.first_step for run in runs), max(run.step for run in runs))
     known, sections = list(NOTES), []
@@ -99,8 +108,9 @@ def build(runs: Sequence[History]) -> list[Section]:
 
 def _label(runs: Sequence[History], index: int, metric: str, name: str = "") -> str:
     prefix, _, last = metric.rpartition("/")
-    is_compared = last == METRIC and any(prefix + "/" * bool(prefix) + key in runs[index].curves for key in BASELINES)
-    parts = runs[index].name if len(runs) > 1 else "", prefix, name, BASELINES.get(last, "encoder" * is_compared)
+    is_compared = any(f"{metric}_{kind}" in runs[index].curves for kind in BASELINES)
+    role = _BASELINES[last][1] if last in _BASELINES else "encoder" * is_compared
+    parts = runs[index].name if len(runs) > 1 else "", prefix, name, role
     return " · ".join(filter(None, parts))
 
 

@@ -1,40 +1,90 @@
-"""Says in plain words whether a run improved on the weights that it started from."""
+"""Says in plain words whether a run improved on the weights that it started from.
+
+Each score is judged alone, from the rows of metrics.jsonl. The evaluators put their paired intervals there.
+"""
 
 import dataclasses
 import math
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-METRIC = "knn_top1"
-BASELINES = {f"{METRIC}_pixels": "raw pixels", f"{METRIC}_teacher": "its teacher"}
+ACCURACY, PATCHES = "knn_top1", "patch_knn_miou"
+START = "start"
+BASELINES = {"pixels": "raw pixels", "teacher": "its teacher"}
+FEWEST_IMAGES = 20
+FLOOR = 0.5  # In points. Pairing resolves changes as small as those of rounding.
 _Z_95 = 1.96
 _NONE = (
-    "No verdict: that takes a k-NN score at step 0 and a later one. Name labelled images with "
-    "evaluation.train_path and evaluation.val_path, and keep evaluation.period above 0."
+    "No verdict: that takes a k-NN score at step {start} and a later one. Name labelled images with "
+    "evaluation.train_path, or images that have masks with evaluation.dense_train_path, and keep evaluation.period "
+    "above 0. A fifth of them is held out, unless evaluation.val_path or evaluation.dense_val_path names others."
 )
 
 Word = Literal["better", "worse", "within noise"]
+Rows = Sequence[Mapping[str, Any]]
+
+
+class _Score(NamedTuple):
+    features: str
+    title: str
+    count: str  # The metric that counts its images.
+
+
+SCORES = {
+    ACCURACY: _Score("CLS", "k-NN", "knn_val_images"),
+    "knn_map": _Score("CLS", "k-NN mAP", "knn_val_images"),
+    PATCHES: _Score("patches", "Patch k-NN mIoU", "patch_knn_val_images"),
+}
+_DETAIL = re.compile(rf"(.*/)?({'|'.join(SCORES)})_(paired_images|(minus_\w+_)?(low|high))")
 
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """How a run's last k-NN score compares with its first."""
+    """How a run's last score compares with its first.
+
+    A run's own verdict has the fields of its first score, which is that of CLS if it has one, and the text of all.
+    """
 
     word: Word
-    scores: Mapping[int, float]  # k-NN accuracy in percent, by step, in order.
-    noise: float  # A change of no more than this many points is within noise.
+    scores: Mapping[int, float]  # In percent, by step, in order.
+    noise: float  # A change in this direction of no more than this many points is within noise.
     text: str
     baselines: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Scores of `pixels` and any `teacher`.
+    metric: str = ACCURACY
+    interval: tuple[float, float] | None = None  # The change's paired 95% interval. None: the two are not paired.
+    parts: Mapping[str, "Verdict"] = dataclasses.field(default_factory=dict)  # Of each of a run's scores, by metric.
 
     @property
     def beats_pixels(self) -> bool | None:
         """Whether the last score is above that of raw pixels. None if those were not scored."""
         return [*self.scores.values()][-1] > self.baselines["pixels"] if "pixels" in self.baselines else None
 
+    @property
+    def patches(self) -> "Verdict | None":
+        """The verdict on patch features. With several students, the first one's."""
+        return next((part for metric, part in self.parts.items() if metric.endswith(PATCHES)), None)
+
     def __str__(self) -> str:
         return self.text
+
+
+def interval_names(metric: str, other: str | None = None) -> tuple[str, str]:
+    """The metrics that bound a score, or the score less that of `START` or of one of the `BASELINES`."""
+    stem = f"{metric}_minus_{other}" if other else metric
+    return f"{stem}_low", f"{stem}_high"
+
+
+def is_detail(name: str) -> bool:
+    """Whether a metric is there for the verdict, and needs no chart or place in the log."""
+    return bool(_DETAIL.fullmatch(name))
+
+
+def decide(change: float, low: float, high: float) -> Word:
+    change = round(change, 9)  # 10 images of 2,000 are exactly the floor.
+    return "better" if low > 0 and change >= FLOOR else "worse" if high < 0 and change <= -FLOOR else "within noise"
 
 
 def noise(start: float, end: float, images: int) -> float:
@@ -46,43 +96,155 @@ def noise(start: float, end: float, images: int) -> float:
     return 100 * _Z_95 * math.sqrt(sum(share * (1 - share) for share in shares) / (images + 2))
 
 
-def judge(rows: Sequence[Mapping[str, Any]], workdir: Path, start: int = 0) -> Verdict | None:
+def judge(rows: Rows, workdir: Path, start: int = 0) -> Verdict | None:
     """`rows` are the evaluation rows of metrics.jsonl. Of two rows for one step, the later counts."""
-    scored = {row["step"]: row for row in rows if row.get(METRIC) is not None}
-    if start not in scored or len(scored) < 2:
+    series = _all_series(rows, start)
+    parts = {own.metric: own.verdict() for own in series if not own.obstacle}
+    if not parts:
         return None
-    scores = {step: scored[step][METRIC] for step in sorted(scored)}
-    last, best = max(scores), max(scores, key=scores.__getitem__)
-    images = scored[last]["knn_val_images"]
-    change, margin = scores[last] - scores[start], noise(scores[start], scores[last], images)
-    word: Word = "better" if change > margin else "worse" if change < -margin else "within noise"
-    lines = [
-        f"Verdict: {word}. k-NN went from {scores[start]:.2f} at step {start} to {scores[last]:.2f} at step {last}, "
-        f"a change of {change:+.2f} points; noise on {images:,} images is ±{margin:.2f}."
-    ]
-    baselines = {key: scored[last][key] for key in BASELINES if scored[last].get(key) is not None}
-    lines += [_against(BASELINES[key], score, scores[last], images) for key, score in baselines.items()]
-    if best == start:
-        lines.append("No later step beat the starting weights.")
-    elif best != last:
-        lines.append(f"The best score was {scores[best]:.2f}, at step {best}.")
+    first = next(iter(parts.values()))
+    if len(parts) == 1:
+        subject = "" if len(series) == 1 and _label(first.metric) == "CLS" else f" for {_label(first.metric)}"
+        lines = [f"Verdict: {first.word}{subject}. {first.text}"]
+    else:
+        disagreement = " CLS and patches disagree: go by the features that you will use." * _disagree(parts)
+        lines = [f"Verdict: {summary(parts)}.{disagreement}"]
+        for metric, part in parts.items():
+            lines.append(f"For {_label(metric)}: {part.word}. " + part.text.replace("\n", "\n  "))
+    lines += [own.obstacle for own in series if own.obstacle]
     if (workdir / "checkpoints" / "best.json").exists():
         lines.append(f"The best checkpoint is kept: its source is {shlex.quote(f'{workdir}:best')}")
-    if word == "worse":
+    worse = [metric for metric, part in parts.items() if part.word == "worse"]
+    if any(not metric.endswith(PATCHES) for metric in worse):
         lines.append("Try a lower learning rate, a longer freeze of the backbone, or gram.use_loss=True.")
-    return Verdict(word, scores, margin, "\n".join(lines), {key.rpartition("_")[2]: x for key, x in baselines.items()})
+    elif worse:
+        lines.append("To protect patch features, try gram.use_loss=True or a lower learning rate.")
+    return dataclasses.replace(first, text="\n".join(lines), parts=parts)
 
 
-def _against(name: str, baseline: float, score: float, images: int) -> str:
-    gap = f"{score:.2f} against {baseline:.2f}"
-    if score <= baseline:
-        return f"The encoder does not beat {name}: {gap}."
-    return (
-        f"The encoder beats {name}{', but within noise' * (score - baseline <= noise(baseline, score, images))}: {gap}."
+def verdict(rows: Rows, workdir: Path, start: int = 0, *, advises: bool = True) -> str:
+    """The verdict's text, or why there is none. A run without two scores is told how to get them if `advises`."""
+    if found := judge(rows, workdir, start):
+        return found.text
+    return "\n".join(own.obstacle for own in _all_series(rows, start)) or _NONE.format(start=start) * advises
+
+
+def summary(parts: Mapping[str, Verdict]) -> str:
+    return ", ".join(f"{part.word} for {_label(metric)}" for metric, part in parts.items())
+
+
+def _label(metric: str) -> str:
+    owner, _, name = metric.rpartition("/")
+    return SCORES[name].features + f" ({owner})" * bool(owner)
+
+
+def _disagree(parts: Mapping[str, Verdict]) -> bool:
+    """Whether some student's patches and CLS have different words."""
+    return any(
+        other.word != part.word and name.startswith(metric.removesuffix(PATCHES)) and not name.endswith(PATCHES)
+        for metric, part in parts.items()
+        if metric.endswith(PATCHES)
+        for name, other in parts.items()
     )
 
 
-def verdict(rows: Sequence[Mapping[str, Any]], workdir: Path, start: int = 0) -> str:
-    """The verdict's text, or what it would take to have one."""
-    found = judge(rows, workdir, start)
-    return found.text if found else _NONE
+class _Series(NamedTuple):
+    metric: str
+    rows: dict[int, Mapping[str, Any]]  # By step, in order, from the run's first.
+
+    @property
+    def score(self) -> _Score:
+        return SCORES[self.metric.rpartition("/")[2]]
+
+    @property
+    def last(self) -> Mapping[str, Any]:
+        return self.rows[max(self.rows)]
+
+    @property
+    def images(self) -> int:
+        return int(self.last.get(f"{self.metric}_paired_images", self.last[_count_name(self.metric)]))
+
+    @property
+    def obstacle(self) -> str:
+        """Why there can be no verdict, if there is a reason."""
+        # The formula for unpaired accuracies holds for few images too. A bootstrap does not.
+        is_bootstrapped = f"{self.metric}_paired_images" in self.last or self.metric.endswith(PATCHES)
+        if not self.images:
+            reason = f"steps {min(self.rows)} and {max(self.rows)} were scored on different images or settings"
+        elif is_bootstrapped and self.images < FEWEST_IMAGES:
+            reason = f"that takes {FEWEST_IMAGES} validation images, and there are {self.images}"
+        elif not self._interval(self.last, START) and self._unpaired_noise() is None:
+            reason = f"the results of each image at step {min(self.rows)} are missing from results/"
+        else:
+            return ""
+        return f"No verdict for {_label(self.metric)}: {reason}."
+
+    def verdict(self) -> Verdict:
+        scores = {step: row[self.metric] for step, row in self.rows.items()}
+        start, last, best = min(scores), max(scores), max(scores, key=scores.__getitem__)
+        change, interval = scores[last] - scores[start], self._interval(self.last, START)
+        text = (
+            f"{self.score.title} went from {scores[start]:.2f} at step {start} to {scores[last]:.2f} at step {last}, "
+            f"a change of {change:+.2f} points; "
+        )
+        if interval:
+            low, high = interval
+            word, margin = decide(change, low, high), max(change - low if change >= 0 else high - change, FLOOR)
+            text += f"its paired 95% interval on {self.images:,} images is {low:+.2f} to {high:+.2f}."
+            text += f" A change under {FLOOR} points does not count." * (word == "within noise" and low * high > 0)
+        else:
+            margin = max(self._unpaired_noise() or 0, FLOOR * self.metric.endswith(PATCHES))
+            word = "better" if change > margin else "worse" if change < -margin else "within noise"
+            text += (
+                f"noise on {self.images:,} images is ±{margin:.2f}. The first step's results for each image were "
+                "not kept, so the two scores are not paired, and a small real change can be missed."
+            )
+        baselines = {kind: x for kind in BASELINES if (x := self.last.get(f"{self.metric}_{kind}")) is not None}
+        lines = [text, *(self._against(kind, baseline) for kind, baseline in baselines.items())]
+        if best == start:
+            lines.append("No later step beat the starting weights.")
+        elif best != last:
+            lines.append(f"The best score was {scores[best]:.2f}, at step {best}.")
+        return Verdict(word, scores, margin, "\n".join(lines), baselines, self.metric, interval)
+
+    def _interval(self, row: Mapping[str, Any], other: str | None = None) -> tuple[float, float] | None:
+        low, high = (row.get(name) for name in interval_names(self.metric, other))
+        return None if low is None or high is None else (low, high)
+
+    def _unpaired_noise(self) -> float | None:
+        ends = self.rows[min(self.rows)], self.last
+        if self.metric.endswith(ACCURACY):
+            return noise(ends[0][self.metric], ends[1][self.metric], self.images)
+        first, last = map(self._interval, ends)
+        return math.hypot(first[1] - first[0], last[1] - last[0]) / 2 if first and last else None
+
+    def _against(self, kind: str, baseline: float) -> str:
+        score, interval = self.last[self.metric], self._interval(self.last, kind)
+        gap = f"{score:.2f} against {baseline:.2f}"
+        if score <= baseline:
+            return f"The encoder does not beat {BASELINES[kind]}: {gap}."
+        if interval:
+            is_noise = decide(score - baseline, *interval) != "better"
+        else:
+            is_noise = score - baseline <= noise(baseline, score, self.images)
+        return f"The encoder beats {BASELINES[kind]}{', but within noise' * is_noise}: {gap}."
+
+
+def _count_name(metric: str) -> str:
+    name = metric.rpartition("/")[2]
+    return metric.removesuffix(name) + SCORES[name].count
+
+
+def judged_metrics(row: Mapping[str, Any]) -> list[str]:
+    names = (name for name, value in row.items() if name.rpartition("/")[2] in SCORES and value is not None)
+    return [name for name in names if row.get(_count_name(name))]
+
+
+def _all_series(rows: Rows, start: int) -> list[_Series]:
+    """The scores that the run's first step has, and a later one. CLS comes first, and the main set before others."""
+    found: dict[str, dict[int, Mapping[str, Any]]] = {}
+    for row in sorted((row for row in rows if row["step"] >= start), key=lambda row: row["step"]):
+        for metric in judged_metrics(row):
+            found.setdefault(metric, {})[row["step"]] = row
+    series = [_Series(metric, own) for metric, own in found.items() if start in own and len(own) > 1]
+    return sorted(series, key=lambda own: (own.metric.endswith(PATCHES), own.metric.count("/")))

@@ -23,7 +23,7 @@ class Run:
 
     @property
     def verdict(self) -> Verdict | None:
-        """How the last k-NN score compares with the first. None without two scores."""
+        """How the last k-NN scores, of CLS and of patches, compare with the first. None without two scores."""
         return history.read_verdict(self.workdir)
 
     def encoder(self, *, dtype: str = "fp32") -> weights.Encoder:

@@ -14,10 +14,11 @@ from jssl import api, data, optim
 from jssl.compute import Compute
 from jssl.config import schema
 from jssl.config.schema import section, settings
+from jssl.data.masked import MasksConfig
 from jssl.errors import require
 from jssl.models.backbone import make_backbone
 from jssl.task import Clock, Group, Inputs, Losses, Objective, Params, Task, TaskKind, Update, Weights
-from jssl.tasks.encoder import baselines, checked, initial, light, rates, results
+from jssl.tasks.encoder import baselines, checked, initial, light, rates, results, scores
 from jssl.tasks.encoder.config import CosineOptimConfig, EncoderConfig
 from jssl.tasks.encoder.images import Images
 from jssl.trees import Tree
@@ -42,10 +43,19 @@ class AveragedOptimConfig(CosineOptimConfig):
 
 
 @settings
+class CustomMasksConfig(MasksConfig, data.MaskConfig):
+    """Two kinds of masks share this section: those that hide patches from the method, and those of patch k-NN."""
+
+    def __post_init__(self) -> None:
+        MasksConfig.__post_init__(self)
+        data.MaskConfig.__post_init__(self)
+
+
+@settings
 class CustomConfig(EncoderConfig):
     task: str = "custom"
     custom_task: CustomTaskConfig = section(CustomTaskConfig)
-    masks: data.MaskConfig = section(data.MaskConfig)
+    masks: CustomMasksConfig = section(CustomMasksConfig)
     optim: AveragedOptimConfig = section(AveragedOptimConfig)
 
 
@@ -104,12 +114,11 @@ def _build(
         feed=feed,
         phase=feed.variant,
         weights=Weights(initial=functools.partial(start.tensors, config.student, UNIT), unused=("*.mask_token",)),
-        evaluators=results.knn_evaluators(specs, images, config, compute),
         inspectors=results.health_inspectors(specs, images, config, compute),
         exporter=results.exporter(specs),
         hooks=results.hooks(config, feed, is_adapted=start.weights is not None),
     )
-    task = baselines.added(task, specs, images, config, known)
+    task = scores.added(task, specs, images, config, compute, known)
     return light.applied(task, {UNIT: light.Unit(config.student, start)}, compute)
 
 

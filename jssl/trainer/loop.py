@@ -16,6 +16,7 @@ from jssl.config.durations import Duration
 from jssl.config.run import RunConfig
 from jssl.errors import JsslError, Preempted, UsageError
 from jssl.report.history import read_rows
+from jssl.report.verdict import is_detail
 from jssl.task import Evaluation, Evaluator, Group, Metrics, TrainState
 from jssl.trainer import checkpoint, cluster, diagnostics, lease, metrics, workdir
 from jssl.trainer.batches import Batches
@@ -263,7 +264,8 @@ class Loop:
         mesh, per_node = self.program.layout.mesh, self.program.processes_per_node
         with self.record.collecting(self.step) if self.record else contextlib.nullcontext():
             scores = evaluator(Evaluation(self.state, mesh, per_node, keep_going, self.folder))
-        logger.info("step %d | %s", self.step, " | ".join(f"{key} {value:.5g}" for key, value in scores.items()))
+        told = (f"{key} {value:.5g}" for key, value in scores.items() if not is_detail(key))
+        logger.info("step %d | %s", self.step, " | ".join(told))
         if self.record:
             mode = {"mode": "eval"} if self.config.mode == "eval" else {}
             self.record.write({"step": self.step, "evaluator": name, **mode, **scores})

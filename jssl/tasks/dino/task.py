@@ -17,7 +17,7 @@ from jssl.task import Evaluation, Inputs, Task, TaskKind, TrainState, Weights
 from jssl.tasks.dino import auto, distillation, kept, metadata, method, recipe, teacher_score, terms, warm_start
 from jssl.tasks.dino.config import FROZEN, STUDENT, DinoConfig
 from jssl.tasks.dino.network import Network, model_spec
-from jssl.tasks.encoder import baselines, initial, light, results
+from jssl.tasks.encoder import baselines, initial, light, results, scores
 from jssl.tasks.encoder.images import Images
 
 logger = logging.getLogger(__name__)
@@ -143,13 +143,12 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
         feed=feed,
         phase=lambda step: method.Phase(feed.variant(step), gram_from is not None and step >= gram_from),
         weights=Weights(initial=initial_weights, constants=(f"aux.{FROZEN}",), unused=terms.unused(students)),
-        evaluators=results.knn_evaluators(specs, images, config, compute),
         inspectors=results.health_inspectors(specs, images, config, compute),
         exporter=results.exporter(specs, by_name=bool(config.multidistillation.students)),
         hooks=dataclasses.replace(hooks, prepare=prepare, on_start=on_start),
     )
     of_teacher = teacher_score.baseline(frozen, feed, config) if frozen else None
-    task = baselines.added(task, specs, images, config, opened.baselines, of_teacher)
+    task = scores.added(task, specs, images, config, compute, opened.baselines, of_teacher)
     units = {name: light.Unit(student.config.student, opened.starts[name]) for name, student in students.items()}
     return light.applied(task, units, compute)
 

@@ -9,6 +9,7 @@ from jssl import trees
 from jssl.data import MultiCropFeed
 from jssl.evals import knn
 from jssl.evals.features import Encoded, Predictor, total
+from jssl.evals.knn_sets import LabelledSets
 from jssl.evals.sets import Labelled
 from jssl.task import Evaluation
 from jssl.tasks.dino.config import FROZEN, DinoConfig
@@ -30,8 +31,8 @@ def baseline(frozen: FrozenTeacher, feed: MultiCropFeed, config: DinoConfig) -> 
 
 
 def _of_kept(
-    feed: KeptFeed, teacher: FrozenTeacher, config: DinoConfig, sets: knn.LabelledSets, run: Evaluation
-) -> float:
+    feed: KeptFeed, teacher: FrozenTeacher, config: DinoConfig, sets: LabelledSets, run: Evaluation
+) -> baselines.Score:
     """If the bank is the training set, its features are at hand."""
 
     def encoded(images: Labelled) -> Encoded:
@@ -44,4 +45,5 @@ def _of_kept(
             indices, cls_ND = map(np.concatenate, zip(*((own, x[:, 0].copy()) for own, x in batches), strict=True))
         return Encoded(images, knn.normalize(cls_ND), indices.astype(np.int32), total(len(indices)))
 
-    return float(knn.judged(run, encoded(sets.train), encoded(sets.val))[0][sets.metric])
+    scores, results = knn.judged(run, encoded(sets.train), encoded(sets.val))
+    return baselines.Score(scores[sets.metric], results)

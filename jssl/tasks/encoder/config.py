@@ -4,7 +4,9 @@ from jssl.config.durations import Duration
 from jssl.config.run import EvaluationConfig, RunConfig, require_positive
 from jssl.config.schema import section, settings
 from jssl.data import CropsConfig, DataConfig
+from jssl.data.masked import MasksConfig
 from jssl.errors import require
+from jssl.evals.patch_sets import PatchKnnSettings
 from jssl.optim import OptimConfig
 from jssl.tasks.encoder.light_config import LightConfig
 
@@ -44,10 +46,16 @@ class CosineOptimConfig(OptimConfig):
 class KnnEvaluationConfig(EvaluationConfig):
     crop_size: int | None = None  # The side of the images that are scored. None: that of the global crops.
     resize_size: int | None = None  # The short side before the centre crop, and at least the crop. None: 8/7 of it.
+    # Images with masks, whose patches vote in patch k-NN. Empty: `data.path`, if `dense_val_path` is set.
+    dense_train_path: str = ""
+    # Images with masks to score by patch k-NN. Empty: the validation split of `dense_train_path`, or a share of it.
+    dense_val_path: str = ""
+    # The side that patch k-NN squeezes images to. None: `crop_size`, or else that of the global crops up to 224.
+    dense_crop_size: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "evaluation", "crop_size", "resize_size")
+        require_positive(self, "evaluation", "crop_size", "resize_size", "dense_crop_size")
         require(
             not (self.crop_size and self.resize_size) or self.crop_size <= self.resize_size,
             f"evaluation.resize_size is {self.resize_size}. Raise it to evaluation.crop_size ({self.crop_size}).",
@@ -61,3 +69,10 @@ class EncoderConfig(RunConfig):
     student: StudentConfig = section(StudentConfig)
     optim: CosineOptimConfig = section(CosineOptimConfig)
     evaluation: KnnEvaluationConfig = section(KnnEvaluationConfig)
+    masks: MasksConfig = section(MasksConfig)
+    patch_knn: PatchKnnSettings = section(PatchKnnSettings)
+
+    @property
+    def needs_verdict(self) -> bool:
+        """Whether a labelled `data.path` is scored unasked: in an adaptation, and in a run of DINO's `auto`."""
+        return bool(self.student.init or getattr(getattr(self, "auto", None), "enabled", False))

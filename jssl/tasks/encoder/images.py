@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,12 +10,19 @@ from jssl import data
 from jssl.compute import Compute
 from jssl.config import schema
 from jssl.data.windows import Shrinking
-from jssl.evals import knn
+from jssl.errors import require
+from jssl.evals import patch_sets
+from jssl.evals.knn_sets import LabelledSets, open_sets
+from jssl.report.verdict import ACCURACY, PATCHES
 from jssl.task import Inputs, Task
 from jssl.tasks.encoder.config import EncoderConfig
 from jssl.weights import ModelSpec
 
+logger = logging.getLogger(__name__)
+
 C = TypeVar("C", bound=EncoderConfig)
+
+PATCH_KNN = "patch_knn"  # The name of its evaluator.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,20 +35,49 @@ class Images:
     def open(cls, config: EncoderConfig, complete: bool) -> "Images":
         if not (complete or config.data.path):
             return cls(None, _assumed_pixels(config), config)
-        stand_in = None if config.data.path or config.mode == "train" else config.evaluation.train_path or None
+        own = config.evaluation
+        scored = own.train_path or own.val_path or own.dense_train_path or own.dense_val_path or None
+        stand_in = None if config.data.path or config.mode == "train" else scored
         dataset = data.open_dataset(config.data, stand_in, shrinking=Shrinking(max(config.crops.global_crops_size)))
         return cls(dataset, dataset.pixels, config)
 
     @functools.cached_property
-    def knn_sets(self) -> dict[str, knn.LabelledSets]:
-        return knn.open_sets(self.config.evaluation, self.config.data, self.dataset) if self.dataset else {}
+    def knn_sets(self) -> dict[str, LabelledSets]:
+        config = self.config
+        if not self.dataset:
+            return {}
+        may_hold_out = config.needs_verdict and bool(config.data.path)
+        return open_sets(config.evaluation, config.data, self.dataset, config.train.seed, may_hold_out)
+
+    @functools.cached_property
+    def masked_sets(self) -> patch_sets.MaskedSets | None:
+        config, evaluation = self.config, self.config.evaluation
+        if not (self.dataset and (evaluation.dense_train_path or evaluation.dense_val_path)):
+            return None
+        require(
+            PATCH_KNN not in evaluation.sets,
+            f"The name {PATCH_KNN} is that of evaluation.dense_val_path. Rename evaluation.sets.{PATCH_KNN}.",
+        )
+        return patch_sets.open_sets(
+            (evaluation.dense_train_path, evaluation.dense_val_path),
+            ("evaluation.dense_train_path", "evaluation.dense_val_path"),
+            self.dataset.pixels,
+            config,
+        )
+
+    @property
+    def n_scored(self) -> int:
+        """The images that one evaluation encodes."""
+        pairs = (*self.knn_sets.values(), *filter(None, [self.masked_sets]))
+        return sum(len(sets.train.indices) + len(sets.val.indices) for sets in pairs)
 
     def as_inputs(self, config: C, pixels: data.PixelInfo, build: Callable[[C, Compute, int], Task]) -> Inputs[C]:
         """`pixels` has the statistics that the run is to use."""
         dataset = self.dataset if config.data.path else None
-        _ = self.knn_sets  # Opened last, so that a plan without them still names the faults of the other inputs.
+        best = self._goals(config)  # It opens the scored sets last, so that a plan without them names other faults.
+        changes = {"crops.rgb_mean": pixels.mean, "crops.rgb_std": pixels.std, "checkpointing.best": best}
         return Inputs(
-            config=schema.replace(config, {"crops.rgb_mean": pixels.mean, "crops.rgb_std": pixels.std}),
+            config=schema.replace(config, changes),
             build=build,
             n_images=len(dataset) if dataset else None,
             fingerprint=dataset.fingerprint if dataset else None,
@@ -62,6 +99,15 @@ class Images:
             seed=train.seed,
             gram_from=gram_from,
         )
+
+    def _goals(self, config: EncoderConfig) -> tuple[str, ...]:
+        """Recipes keep the best checkpoint by `knn_top1`. If this run has no such score, its main one stands in."""
+        main, masked, usual = self.knn_sets.get("knn"), self.masked_sets, f"{ACCURACY}:max"
+        own = f"{main.metric if main else PATCHES if masked else ACCURACY}:max"
+        if own == usual or usual not in config.checkpointing.best:
+            return config.checkpointing.best
+        logger.info("This run has no %s, so checkpointing.best follows %s.", ACCURACY, own)
+        return tuple(dict.fromkeys(own if goal == usual else goal for goal in config.checkpointing.best))
 
 
 def _assumed_pixels(config: EncoderConfig) -> data.PixelInfo:

@@ -1,4 +1,4 @@
-"""What comes of training encoders: scores, health, exports and a verdict.
+"""What comes of training encoders: health, exports and a verdict.
 
 Each unit's encoder is its moving average, at `aux.UNIT.teacher`.
 """
@@ -6,7 +6,7 @@ Each unit's encoder is its moving average, at `aux.UNIT.teacher`.
 import contextlib
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jssl import data, files, trees, weights
 from jssl.compute import Compute
 from jssl.config import schema
-from jssl.evals import inspection, knn
+from jssl.evals import inspection
 from jssl.evals.features import Predictor
 from jssl.models.backbone import make_backbone
 from jssl.models.views import Features, View
-from jssl.report.verdict import judge, verdict
+from jssl.report.verdict import verdict
 from jssl.task import Evaluator, Exporter, Hooks, Metrics, TrainState, metric_prefix
 from jssl.tasks.encoder.config import EncoderConfig
 from jssl.tasks.encoder.images import Images
@@ -31,17 +31,11 @@ logger = logging.getLogger(__name__)
 Specs = Mapping[str, ModelSpec]  # By unit.
 
 
-def knn_evaluators(specs: Specs, images: Images, config: EncoderConfig, compute: Compute) -> dict[str, Evaluator]:
-    evaluators: dict[str, Evaluator] = {}
-    for unit, spec in specs.items():
-        prefix = metric_prefix(unit, specs)
-        predictor = Predictor(functools.partial(_cls, spec, compute), functools.partial(_average, unit), compute.dtype)
-        for name, sets in images.knn_sets.items():
-            sets = sets._replace(metric_prefix=prefix + sets.metric_prefix)
-            evaluators[prefix + name] = functools.partial(
-                knn.evaluate, predictor, sets, spec, config.evaluation, config.data.workers
-            )
-    return evaluators
+def predictor(
+    tokens: Callable[[ModelSpec, Compute, Tree, jax.Array], jax.Array], unit: str, spec: ModelSpec, compute: Compute
+) -> Predictor:
+    """Of a unit's moving average. `tokens` is a function such as `cls` or `patches`."""
+    return Predictor(functools.partial(tokens, spec, compute), functools.partial(_average, unit), compute.dtype)
 
 
 def health_inspectors(specs: Specs, images: Images, config: EncoderConfig, compute: Compute) -> dict[str, Evaluator]:
@@ -49,14 +43,11 @@ def health_inspectors(specs: Specs, images: Images, config: EncoderConfig, compu
     if images.dataset is None:
         return inspectors
     for unit, spec in specs.items():
-        prefix = metric_prefix(unit, specs)
-        predictor = Predictor(
-            functools.partial(_tokens, spec, compute), functools.partial(_average, unit), compute.dtype
-        )
+        prefix, tokens = metric_prefix(unit, specs), predictor(_tokens, unit, spec, compute)
         transformed = data.EvalImages(images.dataset, spec.resize_size, spec.crop_size)
         sample = inspection.choose_sample(len(images.dataset), spec.backbone.width, config.evaluation)
         inspectors[f"{prefix}health"] = functools.partial(
-            inspection.inspect, predictor, transformed, sample, config.evaluation.batch_size, prefix
+            inspection.inspect, tokens, transformed, sample, config.evaluation.batch_size, prefix
         )
     return inspectors
 
@@ -86,8 +77,8 @@ def hooks(config: EncoderConfig, feed: data.MultiCropFeed, is_adapted: bool) -> 
 
     def conclude(workdir: Path, evaluations: list[Metrics]) -> None:
         is_frozen = rule and rule.lr == 0 and not rule.pattern
-        if not is_frozen and (is_adapted or judge(evaluations, workdir)):
-            logger.info("%s", verdict(evaluations, workdir))
+        if not is_frozen and (text := verdict(evaluations, workdir, config.train.start, advises=is_adapted)):
+            logger.info("%s", text)
 
     return Hooks(
         check_group=lambda group: unreadable.add(group, config.train.group_size), on_start=preview, on_finish=conclude
@@ -103,8 +94,12 @@ def _features(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Arr
     return make_backbone(spec.backbone, compute).apply({"params": params}, views, method="views")[0]
 
 
-def _cls(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
+def cls(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
     return _features(spec, compute, params, raw_BHWC).cls[0]
+
+
+def patches(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
+    return _features(spec, compute, params, raw_BHWC).patches[0]
 
 
 def _tokens(spec: ModelSpec, compute: Compute, params: Tree, raw_BHWC: jax.Array) -> jax.Array:
