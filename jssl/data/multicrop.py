@@ -59,7 +59,7 @@ class MultiCropFeed(SampleFeed):
         super().__init__(dataset, group_size=group_size, batch_size=batch_size, seed=seed)
         self.pixels, self.crops, self.masks = pixels, crops, masks
         self.patch_size, self.gram_from = patch_size, gram_from
-        self.fields: Sequence[fields.Field] = ()
+        self.fields: Sequence[fields.Field] = ()  # Groups have these too. The data set must carry their columns.
         host, device = crops.host_augmentation, crops.device_augmentation
         self._own_on_host = UserAugmentation(host, "crops.host_augmentation") if host else None
         self._own_on_device = UserAugmentation(device, "crops.device_augmentation") if device else None
@@ -71,12 +71,6 @@ class MultiCropFeed(SampleFeed):
             f"crops.stain_jitter needs RGB pictures and crops.color=auto or rgb, but the data has {pixels.channels} "
             f"channels of {pixels.dtype} and crops.color is {crops.color}. Set crops.stain_jitter=0.",
         )
-
-    def carry(self, wanted: Sequence[fields.Field]) -> None:
-        """From now on, groups have these fields of their images."""
-        self.fields = wanted
-        if self._dataset is not None:
-            self._dataset.carry(field.column for field in wanted)
 
     def variant(self, step: int) -> Variant:
         ratios = np.cumsum(self.crops.global_local_crop_pairs_ratios)

@@ -42,7 +42,10 @@ class Metadata(NamedTuple):
             wanted += [(column, "numbers") for column in term.numbers or ()]
             with _blamed(f"losses.{name}"):
                 of_terms[name] = [cells(x).read(kind) if cells else _assume(x, kind, None) for x, kind in wanted]
-        return cls(guides, of_terms)
+        opened = cls(guides, of_terms)
+        if dataset:
+            dataset.carry(field.column for field in opened.fields)
+        return opened
 
     @property
     def fields(self) -> list[Field]:

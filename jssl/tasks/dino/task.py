@@ -98,7 +98,7 @@ def _build(opened: _Opened, config: DinoConfig, compute: Compute, n_devices: int
     gram_starts = [recipe.gram_start(student.config.gram) for student in students.values()]
     gram_from = None if None in gram_starts else train.start + max(start or 0 for start in gram_starts)
     feed = images.feed(config, next(iter(specs.values())), config.ibot, gram_from)
-    feed.carry(opened.metadata.fields)
+    feed.fields = opened.metadata.fields
     if frozen and settings.keep_features:
         feed = kept.KeptFeed(feed, frozen, config)
 
