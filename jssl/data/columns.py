@@ -77,8 +77,8 @@ class Column:
         for source, cells in zip(self._sources, self._cells, strict=True):
             codes = np.fromiter((met.setdefault(x, len(met)) for x in ([""] if cells is None else cells)), np.int32)
             parts.append(codes.repeat(len(source)) if cells is None else codes[_rows(source, np.arange(len(source)))])
-        used, codes = np.unique(np.concatenate(parts), return_inverse=True)  # A file may have no windows.
-        return list(map(list(met).__getitem__, used)), codes.astype(np.int32)
+        used, positions = np.unique(np.concatenate(parts), return_inverse=True)  # A file may have no windows.
+        return list(map(list(met).__getitem__, used)), positions.astype(np.int32)
 
     @functools.cached_property
     def digest(self) -> str:

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -111,6 +111,10 @@ class Dataset:
     def carry(self, names: Iterable[str]) -> None:
         """From now on, samples have these columns too as their fields."""
         self._carried |= {name: self.column(name) for name in names}
+
+    @property
+    def carried(self) -> Mapping[str, Column]:
+        return self._carried
 
     def label_sets(self, is_certain: bool = False) -> LabelSets:
         """All labels of each image. If it `is_certain` that there can be several, every `a|b` is two."""

@@ -40,7 +40,7 @@ class LabelSets:
         """`sets` may repeat, be unused, or be None for no labels yet."""
         distinct: dict[Names, int] = {}
         table = np.full(len(sets) + 1, -1, np.int32)
-        for code in np.flatnonzero(np.bincount(codes + 1)[1:]):
+        for code in _used(codes):
             if (own := sets[code]) is not None:
                 table[code] = distinct.setdefault(tuple(sorted(set(own))), len(distinct))
         return cls(sorted_classes(set(itertools.chain(*distinct))), list(distinct), table[codes], is_several)
@@ -107,6 +107,10 @@ class LabelSets:
         return without_cached(self)
 
 
+def _used(codes: np.ndarray) -> list[int]:
+    return np.flatnonzero(np.bincount(codes + 1)[1:]).tolist()
+
+
 def has_lists(source: Source) -> bool:
     given = source.label_lists
     return given is not None and any(tuple(own) != tables.BLANK for own in given.lists)
@@ -124,7 +128,7 @@ def read(source: Source, is_certain: bool) -> LabelSets:
     if given := source.label_lists:
         codes = np.where(given.codes < 0, codes, given.codes + len(written))
         written += given.lists
-    used = np.flatnonzero(np.bincount(codes + 1)[1:]).tolist()
+    used = _used(codes)
     blank = {code for code in used if tuple(written[code]) == tables.BLANK}
     cells = {code: written[code] for code in used if code not in blank}
     if all(len(own) < 2 for own in cells.values()):

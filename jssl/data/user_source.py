@@ -135,7 +135,7 @@ class UserSource(_SequenceSource):
         return self._lists
 
     @functools.cached_property
-    def columns(self) -> tuple[str, ...]:  # type: ignore[override]
+    def columns(self) -> tuple[str, ...]:
         """From the sequence's `fields`, or else from its first few items."""
         with self._code.blamed():
             if (table := getattr(self._items, "fields", None)) is not None:

@@ -9,7 +9,7 @@ from jssl import data
 from jssl.config.run import EvaluationConfig, EvaluationSet
 from jssl.errors import require
 from jssl.evals import accuracy, sets, splits
-from jssl.evals.sets import Labelled
+from jssl.evals.sets import Labelled, fixed_sample
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +82,23 @@ def _of_own_images(
     if np.count_nonzero(sizes > 1) < 2 or 2 * np.count_nonzero(sizes) > len(labels):
         logger.info("data.path has too few classes, or too few images of each, to score the run on.")
         return None
+    if column := _learned_label(images):
+        logger.info(
+            "The run learns from the column %a, so its labels cannot judge it. Set evaluation.val_path.", column
+        )
+        return None
     logger.info(
         "data.path has labels, so the run is scored on up to %s of its images, which it also trains on without their "
         "labels. evaluation.val_path names others, and evaluation.period=0 turns scoring off.",
         f"{len(images.indices):,}",
     )
     return images.split(seed)
+
+
+def _learned_label(images: Labelled) -> str | None:
+    """A column that a guide or a term of the loss reads, and that the labels come from too."""
+    some = fixed_sample(images.indices[images.labels[images.indices] >= 0], 100)
+    for name, column in images.dataset.carried.items():
+        if name in images.classes or all(images.classes[images.labels[i]] in column[i] for i in some):
+            return name
+    return None

@@ -93,3 +93,12 @@ def test_which_sets_a_training_run_is_scored_on(world, tmp_path, monkeypatch):
         assert sizes(world, save_set(tmp_path / f"{labels[1]}.npy", world.images["train"], labels), True) is None
     monkeypatch.setattr(knn_sets, "MOST_UNASKED", 100)
     assert sum(sizes(world, labelled, True)) == 100
+
+
+@pytest.mark.parametrize(("column", "is_scored"), [("site", True), ("label", False)])
+def test_labels_that_the_run_learns_from_do_not_judge_it_unasked(tmp_path, column, is_scored):
+    write(tmp_path / "a.png", encoded(picture()))
+    lines = "".join(f"a.png,{i % 2},{i // 5}\n" for i in range(10))
+    dataset = opened(write(tmp_path / "list.csv", f"path,label,site\n{lines}".encode()))
+    dataset.carry([column])
+    assert bool(knn_sets.open_sets(EvaluationConfig(), data.DataConfig(), dataset, 0, True)) == is_scored

@@ -96,7 +96,7 @@ def find_layout(lines: list[str], path: Path, config: DataConfig, media: Media, 
         return _Table(_find_header(rows[:first], column), data, column), first
 
     by_split = {split: list(split_rows(lines, split, path.parent, media, [])) for split in SPLITS}
-    scores = {}
+    scores: dict[tuple[str, int], tuple[int, int, int]] = {}
     for split, rows in by_split.items():
         for column in range(min(max(map(len, rows), default=0), 64)):
             cells = [cell_at(row, column) for row in rows]
@@ -154,7 +154,7 @@ def _image_column(table: _Table, found: Callable[[str], str | None]) -> int:
         like_masks = 2 * sum(bool(_MASK.search(cell)) for cell in table.cells(i)) > len(table.data)
         return not is_mask(i), bool(_PATH_HEADER.fullmatch(table.columns[i])), not like_masks, -i
 
-    if not table.files:
+    if not (table.files and any(suffix(cell) in SUFFIXES for cell in table.cells(table.path))):  # Such as videos.
         return table.path
     rivals = [i for i in table.files if is_mask(table.path) or 2 * existing(i) >= existing(table.path)]
     return max([table.path, *rivals], key=merit)

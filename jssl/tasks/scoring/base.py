@@ -66,12 +66,12 @@ class Scored(Generic[C]):
     def open_pair(self, paths: EvaluationConfig | EvaluationSet, section: str) -> tuple[Labelled, Labelled]:
         """If only one set is named, a share of it is held out."""
         config, key, val_key = self.config, f"{section}.train_path", f"{section}.val_path"
-        path, val_path = paths.train_path or None, paths.val_path
-        if not path:
-            key, path, val_path = (
-                ("data.path", None, val_path) if config.data.path else (val_key if val_path else key, val_path, "")
-            )
-        dataset = data.open_dataset(config.data, path, key=key, like=self.encoder.pixels)
+        path, val_path = paths.train_path, paths.val_path
+        if not path and config.data.path:
+            key = "data.path"
+        elif not path and val_path:
+            key, path, val_path = val_key, val_path, ""
+        dataset = data.open_dataset(config.data, path or None, key=key, like=self.encoder.pixels)
         if val_path:
             other = data.open_dataset(config.data, val_path, key=val_key, like=dataset.pixels)
             train, val = sets.pair((dataset, key), (other, val_key), config.data.multi_label)
@@ -88,7 +88,7 @@ class Scored(Generic[C]):
         return train.tries(self.config.few_shot.k_or_percent, self.config.few_shot.n_tries, self.config.train.seed)
 
     def encode_cls(self, run: Evaluation, images: Labelled) -> Encoded:
-        """They are kept, for a job that is pre-empted."""
+        """They are kept, for a job that is pre-empted. The seed draws the weights of a `random:` encoder."""
         precision, seed = self.config.compute_precision.matmul_precision, self.config.train.seed
         what = "cls", kept.identity(self.encoder, images.dataset), self.sizes, precision, seed
         through = functools.partial(kept.batches, run, what)
