@@ -99,7 +99,7 @@ def test_an_os_error_costs_one_image(source):
         ("images = list", "holds no images"),
         ("images = lambda: [{'image': 1}]", r"images\[0\] is a dict"),
         ("images = lambda: [np.zeros((2, 4, 4, 3))]", r"shape \[2, 4, 4, 3\]"),
-        ("images = lambda: [(files[0], [1, 2])]", "label that is a list"),
+        ("images = lambda: [(files[0], [[1], [2]])]", "label that is a list"),
         (DATABASE.replace("from t", "from u"), r"mine\.py, line 15: OperationalError"),
         (DATABASE + "    labels = [1]", "6 images, but 1 labels"),
     ],
