@@ -69,7 +69,7 @@ def test_values_are_labels(form, tmp_path):
 
 
 def test_files_of_all_those_forms_may_be_mixed(tmp_path):
-    masks = [save(TWO[0]) for form, save in VALUES.items() if form != "TIFF of 2 bits"]
+    masks = [save(TWO[0]) for form, save in VALUES.items() if "2 bits" not in form and "clear" not in form]
     assert_masks(one(paired(tmp_path, masks)), [TWO[0]] * len(masks))
     with pytest.raises(UsageError, match="Some masks hold colours, and others values"):
         one(paired(tmp_path, [*masks, VALUES["TIFF of 2 bits"](TWO[0])]))
@@ -98,8 +98,8 @@ def test_ignored_labels_can_be_chosen(tmp_path, caplog):
     root = paired(tmp_path / "a", [encoded(np.uint8([0, 1, 255])[TWO[0]])])
     assert one(root, ignore=(0,)).classes == ("1", "255") and "The value 255 is a class" in caplog.text
     root = store(paired(tmp_path / "b", [encoded(COLOURS[TWO[0]])]), {"classes.csv": BY_COLOUR})
-    for ignore in ("#fedd3a", "(254, 221, 58)", "c", "c,255"):
-        dataset = one(root, ignore=(ignore,), classes=root / "classes.csv")
+    for ignore in (("#fedd3a",), ("(254, 221, 58)",), (254, 221, 58), ("c",), ("c,255",)):
+        dataset = one(root, ignore=ignore, classes=root / "classes.csv")
         assert dataset.classes == ("a", "b")
         assert_masks(dataset, [with_ignored(TWO[0])])
     with pytest.raises(UsageError, match=r"masks\.ignore has 'd'"):
@@ -144,6 +144,9 @@ def test_palettes_that_differ_are_read_by_colour(tmp_path):
 
 def test_a_colour_table_goes_before_the_indices(tmp_path):
     assert_masks(with_table(paired(tmp_path, [renumbered(x, COLOURS, 1) for x in TWO]), BY_COLOUR), TWO)
+    numbered = "id,name,colour\n0,a,#000000\n1,b,#3C1098\n2,c,#FEDD3A\n"
+    assert_masks(with_table(tmp_path, numbered), TWO)
+    assert_masks(with_table(paired(tmp_path, [paletted(x, 0 * COLOURS) for x in TWO]), numbered), TWO)
 
 
 def test_unlisted_colours_are_ignored_up_to_a_twentieth(tmp_path):

@@ -125,13 +125,18 @@ def test_masks_that_all_misfit_stop_the_run(tmp_path):
 
 def test_of_several_kinds_of_mask_the_plain_one_is_taken_or_the_user_chooses(tmp_path):
     store(tmp_path, files("images/{}.jpg", "masks/{}.png"))
-    store(tmp_path, {f"{folder}/{i}.png": MASKS[5] for i in SEEDS for folder in ("masks_color", "depth")})
+    store(tmp_path, {f"{folder}/{i}.png": MASKS[5] for i in SEEDS for folder in ("masks_color", "depth", "overlay")})
     assert_pairs(one(tmp_path))
     assert_pairs(one(tmp_path / "images"))
     store(tmp_path, {f"labels/{i}.png": MASKS[5] for i in SEEDS})
     for path in (tmp_path, tmp_path / "images"):
         with pytest.raises(UsageError, match=r"masks\.train_path"):
             one(path)
+
+
+def test_labelme_s_picture_of_a_mask_is_passed_over(tmp_path):
+    store(tmp_path, files("{}_json/img.png", "{}_json/label.png") | {f"{i}_json/label_viz.png": photo() for i in SEEDS})
+    assert_pairs(one(tmp_path))
 
 
 def test_a_mask_for_each_class_is_refused(tmp_path):
@@ -302,8 +307,8 @@ def test_nyu_lists_start_at_their_folder(tmp_path):
     ],
 )
 def test_other_annotations_are_refused_by_name(name, content, message, tmp_path):
-    store(tmp_path, {"images/1.jpg": photo(), name: content})
-    for path in (tmp_path, tmp_path / "images"):
+    store(tmp_path, {"images/1.jpg": photo(), "train2017/1.jpg": photo(), name: content})
+    for path in [tmp_path, tmp_path / "images"] + [tmp_path / "train2017"] * ("images/" not in name):
         with pytest.raises(UsageError, match=message):
             one(path)
 

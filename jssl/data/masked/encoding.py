@@ -9,7 +9,7 @@ from jssl.data.masked.census import Census
 from jssl.data.masked.config import MasksConfig
 from jssl.data.masked.marks import MISSING, Mark
 from jssl.data.masked.stored import Kind
-from jssl.data.masked.table import CLEAR, ClassTable, Label, as_rgb, parse_labels
+from jssl.data.masked.table import CLEAR, ClassTable, Label, as_colour, as_rgb, parse_labels
 from jssl.errors import UsageError, require
 
 IGNORED = -1
@@ -128,6 +128,9 @@ def _ignored(config: MasksConfig, table: ClassTable | None) -> tuple[frozenset[L
                 "masks.classes. Correct it.",
             )
             ignored.update(labels or ())
+    rgb = [x for x in config.ignore or () if isinstance(x, int) and 0 <= x < 256]
+    if len(rgb) == len(config.ignore or ()) == 3:  # The command line gives the colour 60,16,152 as three numbers.
+        ignored.add(as_colour(rgb))
     kept = {name: labels for name, labels in classes.items() if not _is_ignored(labels, ignored)}
     return frozenset(ignored), table and dataclasses.replace(table, classes=kept)
 
@@ -156,10 +159,15 @@ def _by_marks(marks: list[Mark], palette: dict[int | None, str | None], agree: b
 def _by_table(census: Census, table: ClassTable, agree: bool) -> dict[Kind, Reading]:
     """For each kind of file, the reading by which the table names most pixels."""
     listed = {label for labels in (*table.classes.values(), table.ignored) for label in labels}
-    own = {type(label) for labels in table.classes.values() for label in labels}
+    types = {type(label) for labels in table.classes.values() for label in labels}
+    # Colours go first, unless they cannot tell the indices apart or the table says the same by both.
+    indexed = {(mark.value, mark.colour) for mark in census.marks if mark.kind == "palette"}
+    same = all(value in own for value, colour in indexed for own in table.classes.values() if colour in own)
+    index_first = same or len({colour for _, colour in indexed}) < len(indexed)
+    of_palettes: list[Reading] = ["value", "colour", "shade"] if index_first else ["colour", "value", "shade"]
     options: dict[Kind, list[Reading]] = {
         "grey": ["value", "colour"],
-        "palette": ["value", "colour", "shade"] if agree else ["colour", "shade"],
+        "palette": [reading for reading in of_palettes if agree or reading != "value"],
         "colour": ["colour", "shade"],
     }
 
@@ -168,7 +176,7 @@ def _by_table(census: Census, table: ClassTable, agree: bool) -> dict[Kind, Read
             label = Encoding({kind: reading}, frozenset()).label
             return sum(x.pixels for mark, x in census.marks.items() if mark.kind == kind and label(mark) in listed)
 
-        usable = [reading for reading in options[kind] if (str if reading == "colour" else int) in own]
+        usable = [reading for reading in options[kind] if (str if reading == "colour" else int) in types]
         return max(usable or options[kind], key=covered)
 
     return {kind: best(kind) for kind in options}

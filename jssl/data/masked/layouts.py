@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from jssl.data import sources
@@ -95,7 +96,7 @@ def _open_files(path: Path, request: Request) -> IndexedSource:
     elif path.exists() and sources.kind_of(path) == "list":
         return lists.open_list(path, request.data)
     pictures = [x for x in paths if folder.suffix(x.name) in SUFFIXES]
-    require(pictures, f"{path} names no pictures, and no array with masks beside it. See docs/masks.md for layouts.")
+    require(pictures, f"{path} names no pictures, and no array with masks beside it. Correct the path.")
     return sources.open_images(pictures)
 
 
@@ -138,7 +139,7 @@ def _from_elsewhere(images: IndexedSource, path: Path, request: Request) -> Pair
     )
     if best:
         return found[best[0]]
-    for place in (root, *twins, *_twins(root, request, whole=False)) if path.is_dir() else twins:
+    for place in [path] * path.is_dir() + [sibling for _, sibling in _mask_folders_near(root, request)]:
         refusals.check_folder(place)
     for name in itertools.islice(sorted(root.parent.glob("*json")) + sorted(root.glob("*json")), 8):
         refusals.check_name(os.fspath(name))
@@ -157,24 +158,24 @@ def _is_sidecar(name: str, request: Request) -> bool:
     return is_picture and pairing.role(pairing.stem(name)) == request.wanted
 
 
-def _twins(root: Path, request: Request, whole: bool = True) -> list[Path]:
+def _twins(root: Path, request: Request) -> list[Path]:
     """The folders whose path is `root` with one part exchanged for its like among masks: `masks/train` for
-    `images/train`, or `train_labels` for `train`. Unless `whole`, only up to that part."""
+    `images/train` or for `train`, and `train_labels` for `train`."""
     twins = []
-    for own in [x for x in (root, *root.parents)[:_LEVELS] if x.name and pairing.role(x.name) in (None, "image")]:
-        try:
-            siblings = sorted(own.parent.iterdir())
-        except OSError:
-            continue
-        for sibling in siblings:
-            if pairing.role(sibling.name) == request.wanted and pairing.rest(sibling.name) in (
-                "",
-                pairing.rest(own.name),
-            ):
-                below = root.relative_to(own) if whole else Path()
-                if pairing.rest(sibling.name) != pairing.rest(own.name) and (sibling / own.name).is_dir():
-                    below = own.name / below  # As `masks/train` is beside `train`.
-                elif pairing.rest(sibling.name) != pairing.rest(own.name) and pairing.split_of(f"{own.name}/"):
-                    continue
-                twins.append(sibling / below)
+    for own, sibling in _mask_folders_near(root, request):
+        below, is_alike = root.relative_to(own), pairing.rest(sibling.name) == pairing.rest(own.name)
+        if not is_alike and (sibling / own.name).is_dir():
+            twins.append(sibling / own.name / below)
+        elif is_alike or not pairing.split_of(f"{own.name}/"):
+            twins.append(sibling / below)
     return [twin for twin in twins if twin.is_dir()]
+
+
+def _mask_folders_near(root: Path, request: Request) -> Iterator[tuple[Path, Path]]:
+    """`root` or a folder above it, with each one beside it that may hold its masks."""
+    for own in (root, *root.parents)[:_LEVELS]:
+        if own.name and pairing.role(own.name) in (None, "image") and os.access(own.parent, os.R_OK):
+            for sibling in sorted(own.parent.iterdir()):
+                is_alike = pairing.rest(sibling.name) in ("", pairing.rest(own.name))
+                if is_alike and pairing.role(sibling.name) == request.wanted:
+                    yield own, sibling

@@ -25,7 +25,7 @@ _FILLER = FILLER | _SECOND_CHOICE | {"colors", "dir", "id", "ids", "index", "png
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _JOINED = re.compile(r"(?<![a-z])(train|val|test)(annot|masks?|labels?|images?)(?![a-z])", re.IGNORECASE)
 _PREFIX, _SUFFIX = re.compile(r"^[^\W\d_]+[ _.-]"), re.compile(r"[ _.-][^\W\d_]+$")
-_LAST_WORDS = re.compile(r"([ _.-][^\W\d_]+){1,2}$")
+_LAST_WORDS = re.compile(r"((?:^|[ _.-])[^\W\d_]+){1,2}$")
 _LAST_PART = re.compile(r"[ _.-](?:\d*[^\W\d_][^\W_]*|0000)$")
 _SPLIT = re.compile(
     r"(?:\w+ )?(?:(?P<train>train|training|tr)|(?P<val>val|valid|validation|dev|eval)|(?P<test>test|testing|ts))"
@@ -62,6 +62,7 @@ def rest(part: str) -> str:
     return " ".join(word for word in _words(part) if not _role_of_word(word) and word not in _FILLER)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_second_choice(part: str) -> bool:
     return not _SECOND_CHOICE.isdisjoint(_words(part))
 
@@ -91,7 +92,11 @@ def match_within(names: Names, wanted: Role) -> Matched:
 
 
 def _by_folders(names: Names, wanted: Role) -> Roles:
-    return {number: folder_role(name) for number, name in names.items()}
+    """Without `overlay/` beside `images/`."""
+    roles = {number: folder_role(name) for number, name in names.items()}
+    if "image" not in roles.values():
+        return roles
+    return {number: own for number, own in roles.items() if own or not is_second_choice(_folder(names[number]))}
 
 
 def _by_file_names(names: Names, wanted: Role) -> Roles:
