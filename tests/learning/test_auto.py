@@ -118,3 +118,10 @@ def test_weights_choose_the_route(tmp_path):
     distilled, choices = choose(FASHION | {"distillation.checkpoint_path": source})
     assert distilled.distillation.cls_loss_weight and not distilled.has_heads
     assert not any(choice.is_warning for choice in choices)
+
+
+def test_adapters_get_a_higher_rate_and_the_heads_the_same(tmp_path):
+    settings = FASHION | {"student.init": write_teacher(tmp_path / "teacher")}
+    whole, light = (choose(settings | {"student.lora_rank": rank})[0].optim for rank in (0, 2))
+    assert light.lr == pytest.approx(30 * whole.lr)
+    assert light.lr * light.rules["heads"].lr_multiplier == pytest.approx(whole.lr * 10, rel=0.02)

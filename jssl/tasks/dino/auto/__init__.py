@@ -59,7 +59,7 @@ def choose(
         channels=images.pixels.channels,
         is_rgb=images.pixels.rgb and images.pixels.channels == 3,
         is_grey=bool(sample) and all((image == image[..., :1]).all() for image in sample),
-        scored=sum(len(x.train.indices) + len(x.val.indices) for x in images.knn_sets.values()),
+        scored=images.n_scored,
     )
     settled = {key: getattr(facts, key.removeprefix("auto.")) for key in _FACTS}
     recipe = rules.Recipe(schema.replace(config, settled), facts)

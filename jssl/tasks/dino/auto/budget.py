@@ -72,7 +72,8 @@ def images_seen(facts: Facts, config: DinoConfig, teacher: BackboneConfig | None
     of_global, of_local = (
         pass_seconds(facts, config.student, x[0]) for x in (crops.global_crops_size, crops.local_crops_size)
     )
-    each = 3 * (2 * of_global + crops.local_crops_number * of_local)
+    forward = 2 * of_global + crops.local_crops_number * of_local
+    each = (1 + sum(_backward_blocks(config)) / config.student.n_blocks) * forward
     if not teacher:
         each += 2 * of_global * config.has_heads
     elif distillation.keep_features:
@@ -87,7 +88,15 @@ def activation_bytes(config: DinoConfig) -> float:
     model, crops = config.student, config.crops
     tokens = 2 * _tokens(model, crops.global_crops_size[0])
     tokens += crops.local_crops_number * _tokens(model, crops.local_crops_size[0])
-    return _ACTIVATION_BYTES * tokens * model.width * model.n_blocks
+    return _ACTIVATION_BYTES * tokens * model.width * _backward_blocks(config)[0]
+
+
+def _backward_blocks(config: DinoConfig) -> tuple[int, int]:
+    """The blocks that find a gradient for their inputs, and for their weights. Each costs a forward pass."""
+    student = config.student
+    if not student.is_light:
+        return student.n_blocks, student.n_blocks
+    return student.n_blocks - student.adapted_blocks.start, student.train_last_blocks or 0
 
 
 def _tokens(model: BackboneConfig, side: int) -> int:

@@ -29,6 +29,7 @@ _PARAMETERS_PER_IMAGE = 2500  # A larger model would learn the set by heart.
 _DINO_SEEN, _DINO_IMAGES, _DINO_WIDTH = 25e6, 20_000, 384
 _INVARIANCE_SEEN = 1e6  # Below it, learning to ignore strong augmentation costs more than it gives.
 _ADAPTED_SEEN, _LEAST_ADAPTED_GRID = 100_000, 5
+_LORA_LR, _ADAPTED_HEADS_LR = 1.5e-3, 5e-4
 _TEACHER_SHARE, _MOST_KEPT_BYTES = 1 / 3, 2**34
 _TWO_VIEWS = {"crops.local_crops_number": 0}
 _NO_PROTOTYPES = {"dino.loss_weight": 0.0, "ibot.loss_weight": 0.0, "dino.koleo_loss_weight": 0.0}
@@ -143,15 +144,17 @@ def adapt(recipe: Recipe, start: ModelSpec) -> None:
         heads |= {f"{name}.head_nlayers": 1, f"{name}.from_clusters": is_linear, f"{name}.head_n_prototypes": count}
         heads |= {f"{name}.head_bottleneck_dim": min(start.backbone.width, 128)}
     recipe.set("Heads that start from clusters of the features give sharp targets from the first step.", heads)
+    lr = _LORA_LR if recipe.config.student.lora_rank else 5e-5
     rates = {
-        "optim.lr": 5e-5,
+        "optim.lr": lr,
         "optim.scaling_rule": "none",
         "optim.layerwise_decay": 1.0,
         "student.drop_path_rate": 0.0,
     }
     rates |= {"optim.weight_decay_end": 0.04, "optim.freeze_last_layer_steps": 0, "optim.patch_embed_lr_mult": 1.0}
-    rates |= {"optim.rules": {"heads": Rule(pattern=("*_head",), lr_multiplier=10.0)} | recipe.config.optim.rules}
-    recipe.set("A low rate keeps what the weights know.", rates)
+    of_heads = Rule(pattern=("*_head",), lr_multiplier=round(_ADAPTED_HEADS_LR / lr, 2))
+    rates |= {"optim.rules": {"heads": of_heads} | recipe.config.optim.rules}
+    recipe.set("A low rate, or adapters beside them, keep what the weights know.", rates)
     momentum = round(min(max(1 - 20 / steps, 0.5), 0.996), 3)
     teacher = {"teacher.momentum_teacher": momentum, "teacher.final_momentum_teacher": momentum}
     recipe.set("The teacher averages over a twentieth of the run.", teacher | {"teacher.teacher_temp": 0.04})
@@ -252,6 +255,7 @@ def short_method(recipe: Recipe, seen: float, is_trained: bool = False) -> None:
     is_contrastive = bool(recipe.config.contrastive.loss_weight)
     batch(recipe, seen, steps=8000, least=128 if is_contrastive else 32, most=1024)
     lr = 2e-4 if is_trained else float(f"{3e-3 * math.sqrt(96 / max(recipe.config.student.width, 96)):.2g}")
+    lr = _LORA_LR if recipe.config.student.lora_rank else lr
     values = {
         "optim.lr": lr,
         "optim.scaling_rule": "none",
