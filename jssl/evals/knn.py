@@ -16,8 +16,7 @@ from jssl.config.run import EvaluationConfig
 from jssl.errors import require
 from jssl.evals import accuracy, paired
 from jssl.evals.features import Encoded, Predictor, encode
-from jssl.evals.knn_sets import LabelledSets as LabelledSets
-from jssl.evals.knn_sets import open_sets as open_sets
+from jssl.evals.knn_sets import LabelledSets
 from jssl.predict import gather
 from jssl.task import Evaluation, Metrics
 from jssl.weights import ModelSpec

@@ -12,7 +12,7 @@ from tests.scoring.conftest import LINEAR, LOGREG, save_set, table
 from tests.scoring.test_knn import plain_votes
 from tests.scoring.test_linear import plain_features
 from tests.scoring.test_logreg import theirs
-from tests.support import rows, saved_arrays
+from tests.support import rows, saved_arrays, train
 
 CLASSES = ["even", "low", "only_train", "shoe"]
 
@@ -95,10 +95,10 @@ def test_few_shot_draws_each_class_and_the_images_without_any(world, lists, tmp_
 
 def test_a_small_set_is_split_like_the_other_and_false_keeps_one_label(world, lists, tmp_path):
     (path := lists["evaluation.val_path"].with_name("few.csv")).write_text("val0.png,even|low\nval1.png,even|new\n")
-    train, val = ((data.open_dataset(data.DataConfig(), x), "set") for x in (lists["evaluation.train_path"], path))
-    assert sets.pair(train, val, None)[1].truth(np.arange(2)).tolist() == [[1, 1, 0, 0], [1, 0, 0, 0]]
-    assert sets.pair(val, train, None)[0].classes == ("even", "low", "new")
-    one = sets.pair(train, train, False)[0]
+    many, few = ((data.open_dataset(data.DataConfig(), x), "set") for x in (lists["evaluation.train_path"], path))
+    assert sets.pair(many, few, None)[1].truth(np.arange(2)).tolist() == [[1, 1, 0, 0], [1, 0, 0, 0]]
+    assert sets.pair(few, many, None)[0].classes == ("even", "low", "new")
+    one = sets.pair(many, many, False)[0]
     assert one.several is None and len(one.indices) == (marks_of(world, "train").sum(1) == 1).sum()
 
 
@@ -129,3 +129,19 @@ def test_the_linear_probe_learns_them_alike_on_four_devices_and_keeps_its_best(w
     assert scores["best_lr"] == 1.0 and scores["map"] == pytest.approx(found[1])
     assert scores["map"] > rows(tmp_path / "1", "map")[0]["map"] + 10
     assert '"map"' in (tmp_path / "1" / "checkpoints" / "best.json").read_text()
+
+
+@pytest.mark.slow
+def test_adapting_on_one_labelled_list_gives_a_verdict_by_map(world, lists, tmp_path):
+    changes = {"data.path": lists["evaluation.train_path"], "student.init": world.folder / "encoder"}
+    changes |= {"student.arch": None, "train.steps": 2, "evaluation.period": 2, "evaluation.max_images": None}
+    changes |= {"evaluation.crop_size": 12, "evaluation.resize_size": 12, "checkpointing.best": ("knn_top1:max",)}
+    train(tmp_path, changes)
+    dataset, marks = data.open_dataset(data.DataConfig(), lists["evaluation.train_path"]), marks_of(world, "train")
+    rest, held = (part.indices for part in sets.Labelled.as_found(dataset, "train", None).split(0))
+    x, first = world.cls["train"], rows(tmp_path, "knn_map")[0]
+    assert first["knn_map"] == pytest.approx(their_map(marks[held], plain_shares(x[rest], marks[rest], x[held], 20)))
+    assert first["knn_val_images"] == len(held) and first["knn_map_pixels"] > 0 and "knn_top1" not in first
+    log = (tmp_path / "train.log").read_text()
+    assert "are held out" in log and "Verdict" in log and "knn_map" in (tmp_path / "report.html").read_text()
+    assert "knn_map" in (tmp_path / "checkpoints" / "best.json").read_text()
