@@ -1,6 +1,7 @@
 """What is settled, refused or remarked on before a device is touched, and the training crops."""
 
 import logging
+import pickle
 import shutil
 
 import jax
@@ -25,7 +26,7 @@ def built(world, task, changes=None, complete=True):
     return config, inputs, inputs.build(config, Compute(), 1)
 
 
-def crops(task, count=40):
+def crops(task, count=80):
     groups = [task.feed.group(step, 0) for step in range(count)]
     return {key: np.concatenate([group[key] for group in groups]) for key in task.feed.spec(None)}
 
@@ -76,7 +77,7 @@ def test_schedules_scale_with_the_run(world):
 @pytest.mark.parametrize("task", ["segment", "depth"])
 def test_a_plan_needs_no_data(world, task):
     _, inputs, made = built(world, task, {"evaluation.train_path": "", "evaluation.val_path": ""}, complete=False)
-    assert inputs.n_images is None and not made.evaluators and made.feed.spec(None)["truth"].shape == (2, 16, 16)
+    assert inputs.n_images is None and not made.evaluators and made.feed.spec(None)["truth"].shape[1:] == (16, 16)
 
 
 @pytest.mark.parametrize(
@@ -111,6 +112,14 @@ def test_images_of_many_sizes_are_scored_on_few_grids(world, tmp_path, caplog):
     windows = [scorer.cut(scorer.read(index)[0], False)[0][0] for index in range(len(shapes))]
     assert len({window.pixels.shape for window in windows}) == 3 and windows[0].box == (1, 1, 15, 23)
     assert "5 images of the rarer sizes are resized" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["segment", "depth"])
+def test_feeds_and_scorers_can_go_to_workers(world, name):
+    task = built(world, name)[2]
+    feed, scorer = pickle.loads(pickle.dumps((task.feed, task.evaluators[name].scorer)))
+    np.testing.assert_equal(feed.group(3, 1), task.feed.group(3, 1))
+    np.testing.assert_equal(scorer.read(2), task.evaluators[name].scorer.read(2))
 
 
 def test_segmentation_crops(world):

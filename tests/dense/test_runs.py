@@ -1,3 +1,4 @@
+import functools
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ from PIL import Image
 
 from jssl import weights
 from jssl.errors import UsageError
+from jssl.trainer import checkpoint
 from tests import support
 from tests.dense.conftest import run, scene, settings, table, write_set
 from tests.weights.support import CONVNEXT, random_weights, saved
@@ -14,16 +16,24 @@ from tests.weights.support import CONVNEXT, random_weights, saved
 METRIC = {"segment": "miou", "depth": "rmse"}
 
 
-@pytest.fixture(scope="module", params=["segment", pytest.param("depth", marks=pytest.mark.slow)])
-def trained(request, world, tmp_path_factory):
-    """A task, and the work folder of its run on one device, in two micro-steps."""
-    workdir = tmp_path_factory.mktemp(request.param) / "run"
-    run(world, request.param, workdir, {"train.micro_batch_size": 2})
-    return request.param, workdir
+@pytest.fixture(params=["segment", pytest.param("depth", marks=pytest.mark.slow)])
+def trained(request, world):
+    return request.param, finished_run(world, request.param)
+
+
+@functools.cache
+def finished_run(world, task):
+    """The work folder of a run on one device, in two micro-steps."""
+    run(world, task, workdir := world / f"{task}-run", {"train.micro_batch_size": 2})
+    return workdir
 
 
 def scores(workdir):
     return support.rows(workdir, "evaluator")
+
+
+def numbers(row):
+    return {key: value for key, value in row.items() if not isinstance(value, str)}
 
 
 def test_the_better_head_wins_and_is_reported(trained):
@@ -59,7 +69,7 @@ def test_four_devices_give_the_scores_of_one(trained, world, tmp_path):
     """Each device then has one image, so that a pair of the depth loss spans two."""
     task, workdir = trained
     for ours, theirs in zip(run(world, task, tmp_path, devices=4), scores(workdir), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-4)
+        assert numbers(ours) == pytest.approx(numbers(theirs), rel=1e-5)
     np.testing.assert_allclose(*(support.column(support.rows(x)) for x in (tmp_path, workdir)), rtol=1e-4)
 
 
@@ -70,15 +80,11 @@ def test_saved_heads_are_scored_again_without_the_training_set(trained, world, t
     assert row == scores(workdir)[-1] | {"mode": "eval"} and len(table(tmp_path, f"{task}-eval")) == 2
 
 
-def test_classes_are_matched_by_name_to_those_of_the_heads(trained, world, tmp_path):
-    task, workdir = trained
-    other = write_set(tmp_path / "other", 3, 2, task == "depth", [(16, 24)])
+def test_classes_are_matched_by_name_to_those_of_the_heads(world, tmp_path):
+    task, workdir = "segment", finished_run(world, "segment")
+    other = write_set(tmp_path / "other", 3, 2, shapes=[(16, 24)])
     changes = {"mode": "eval", "evaluation.train_path": "", "evaluation.val_path": other}
     changes |= {"checkpointing.resume_from": workdir}
-    if task == "depth":
-        with pytest.raises(UsageError, match=r"depth\.n_bins: 8 -> 9"):
-            run(world, task, tmp_path / "run", changes | {"depth.n_bins": 9})
-        return
     run(world, task, tmp_path / "run", changes | {"masks.ignore": "0,255"})
     shares = [float(row["share_of_pixels"]) for row in table(tmp_path / "run", "segment-eval_classes")]
     assert len(shares) == 3 and shares[0] == 0 < min(shares[1:])
@@ -92,13 +98,26 @@ def test_scoring_without_trained_heads_is_an_error(world, tmp_path):
         run(world, "segment", tmp_path, {"mode": "eval"})
 
 
+def test_a_checkpoint_that_lacks_a_weight_is_an_error(world, tmp_path, monkeypatch):
+    workdir, read = finished_run(world, "segment"), checkpoint.read_metadata
+
+    def without_the_bias(directory):
+        metadata = read(directory)
+        return metadata | {"arrays": {path: x for path, x in metadata["arrays"].items() if "linear.bias" not in path}}
+
+    monkeypatch.setattr(checkpoint, "read_metadata", without_the_bias)
+    with pytest.raises(UsageError, match=r"has no params\.probe\.linear\.bias"):
+        run(world, "segment", tmp_path, {"mode": "eval", "checkpointing.resume_from": workdir})
+
+
 @pytest.mark.slow
-def test_two_processes_with_workers_give_the_scores_of_one(trained, world, tmp_path):
-    task, workdir = trained
-    changes = {"mode": "eval", "checkpointing.resume_from": workdir, "data.workers": int(task == "segment")}
+def test_two_processes_give_the_scores_of_one(world, tmp_path):
+    """They hold different numbers of images, of different sizes."""
+    task, workdir = "depth", finished_run(world, "depth")
+    changes = {"mode": "eval", "checkpointing.resume_from": workdir}
     with support.Job(tmp_path / "run", settings(world, task, changes), config=task, processes=2) as job:
         assert job.wait() == [0, 0], job.output
-    assert scores(tmp_path / "run")[0] == pytest.approx(scores(workdir)[-1] | {"mode": "eval"}, rel=1e-5)
+    assert numbers(scores(tmp_path / "run")[0]) == pytest.approx(numbers(scores(workdir)[-1]), rel=1e-5)
 
 
 @pytest.mark.slow

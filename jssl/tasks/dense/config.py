@@ -70,10 +70,6 @@ class DenseConfig(RunConfig):
         require(self.data.weights is None, "data.weights is set, but a probe counts every image once. Leave it out.")
 
 
-def _train(steps: int) -> TrainConfig:
-    return section(TrainConfig, steps=steps, batch_size=16, group_size=AtMost(2), micro_batch_size=AtMost(4))
-
-
 @settings
 class SegmentEvaluationConfig(DenseEvaluationConfig):
     # The side of training crops and of scoring windows, rounded up to whole patches. None: 32 patches.
@@ -105,7 +101,7 @@ class SegmentSettings(HeadSettings):
 @settings
 class SegmentConfig(DenseConfig):
     task: str = "segment"
-    train: TrainConfig = _train(40_000)
+    train: TrainConfig = section(TrainConfig, steps=40_000, batch_size=16, group_size=1, micro_batch_size=AtMost(4))
     checkpointing: CheckpointConfig = section(CheckpointConfig, period=1000, export_period=0)
     evaluation: SegmentEvaluationConfig = section(SegmentEvaluationConfig)
     segment: SegmentSettings = section(SegmentSettings)
@@ -156,7 +152,9 @@ class DepthSettings(HeadSettings):
 @settings
 class DepthConfig(DenseConfig):
     task: str = "depth"
-    train: TrainConfig = _train(38_400)
+    train: TrainConfig = section(
+        TrainConfig, steps=38_400, batch_size=16, group_size=AtMost(2), micro_batch_size=AtMost(4)
+    )
     checkpointing: CheckpointConfig = section(CheckpointConfig, period=1600, export_period=0)
     evaluation: DepthEvaluationConfig = section(DepthEvaluationConfig, period=1600)
     depth: DepthSettings = section(DepthSettings, warmup_steps="33.333%")
