@@ -63,3 +63,11 @@ def one(path, **options):
 
 def assert_masks(dataset, expected):
     np.testing.assert_array_equal([dataset.mask(i) for i in range(len(dataset))], list(expected))
+
+
+SEEDS = 1, 10, 2  # In the order of their names, which a suffix after the number changes.
+MASKS = {i: encoded(labels(i)) for i in (*SEEDS, 5, 6)}
+
+
+def files(image, mask, seeds=SEEDS):
+    return {form.format(i): x for i in seeds for form, x in ((image, photo(i)), (mask, MASKS[i]))}

@@ -141,8 +141,9 @@ def _from_elsewhere(images: IndexedSource, path: Path, request: Request) -> Pair
         return found[best[0]]
     for place in [path] * path.is_dir() + [sibling for _, sibling in _mask_folders_near(root, request)]:
         refusals.check_folder(place)
-    for name in itertools.islice(sorted(root.parent.glob("*json")) + sorted(root.glob("*json")), 8):
-        refusals.check_name(os.fspath(name))
+    near = [root] + [root.parent] * bool(pairing.role(root.name) or pairing.split_of(f"{root.name}/"))
+    for file in itertools.islice((file for place in near for file in sorted(place.glob("*json"))), 8):
+        refusals.check_name(os.fspath(file))
     require(len(images), f"{path} holds no images. Name a folder that holds images/ and masks/.")
     first, last = images.name(0), images.name(len(images) - 1)
     name = "masks" if request.wanted == "mask" else "depth"

@@ -123,7 +123,7 @@ def _by_names(images: IndexedSource, masks: IndexedSource | None, request: Reque
         preset, ending = "cityscapes", f"_gtFine_label{min(kinds)}"
         matched = pairing.match(_ending_in(these, "_leftImg8bit"), _ending_in(those, ending), "mask")
     elif masks:
-        matched = pairing.match(these, those, request.wanted)
+        matched = pairing.match(pairing.images_among(these), those, request.wanted)
     else:
         matched = pairing.match_within(these, request.wanted)
     first = pairing.stem(those[next(iter(matched.pairs.values()))]) if matched.pairs else ""

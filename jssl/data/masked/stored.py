@@ -151,7 +151,8 @@ def _read_picture(record: bytes, kind: str, max_pixels: int) -> Stored:
     orientation = _orientation(image)
     if pictures.is_deep_color(image, kind):
         pixels = cv2.imdecode(np.frombuffer(record, np.uint8), cv2.IMREAD_UNCHANGED)
-        pixels[..., :3] = pixels[..., 2::-1].copy()
+        if pixels is None:
+            raise Unreadable("the 16-bit image is damaged")
         mask = _from_array(pixels, pixels.shape[2] == 4)
     elif image.mode == "1" or (kind == "PNG" and image.mode == "L" and record[24] < 8):
         bits = 1 if image.mode == "1" else record[24]

@@ -91,6 +91,11 @@ def match_within(names: Names, wanted: Role) -> Matched:
     return Matched({}, list(names), [], [])
 
 
+def images_among(names: Names) -> Names:
+    """Without the folders of masks, depths and previews, unless there is nothing else."""
+    return {i: names[i] for i, own in _by_folders(names, "mask").items() if own in (None, "image")} or names
+
+
 def _by_folders(names: Names, wanted: Role) -> Roles:
     """Without `overlay/` beside `images/`."""
     roles = {number: folder_role(name) for number, name in names.items()}
