@@ -70,7 +70,7 @@ class ArraySource(Source):
         return self._read_labels()
 
     @functools.cached_property
-    def label_lists(self) -> LabelLists | None:  # type: ignore[override]
+    def label_lists(self) -> LabelLists | None:
         """Of `[N, classes]` marks, unless every row has exactly one."""
         raw = self._raw_labels
         if raw is None or raw.ndim != 2 or raw.shape[1] < 2 or len(raw) != len(self) or not np.isin(raw, (0, 1)).all():
