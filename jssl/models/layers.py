@@ -52,7 +52,7 @@ class Linear(nn.Module):
         """It applies for itself what has been folded into the kernel."""
         if not self.has_variable("params", LORA_A):
             return None
-        a_IR, b_RO, scale = (self.get_variable("params", name) for name in (LORA_A, LORA_B, LORA_SCALE))
+        a_IR, b_RO, scale = (self.variables["params"][name] for name in (LORA_A, LORA_B, LORA_SCALE))
         return Adapter(a_IR, b_RO * (scale if after is None else scale * after[None]), before)
 
 

@@ -74,7 +74,7 @@ def open_base(record: BaseRecord, digests: Mapping[str, str], directory: Path, o
         try:
             base = opener(source)
         except UsageError as error:
-            reasons.append(f"cannot be opened. {str(error).partition(' Name ')[0]}")
+            reasons.append(f"cannot be opened. {str(error).partition('. ')[0].rstrip('.')}.")  # Without its remedy.
             continue
         if all(path in base.tensors and checksum(path, base.tensors[path]) == x for path, x in expected.items()):
             return base

@@ -114,6 +114,24 @@ def test_an_export_needs_adapters_on_an_unchanged_base_and_a_folder_of_its_own(a
             export(weights, format, out, overwrite=True)
 
 
+def test_the_names_of_transformers_4_below_a_classifier_s_prefix(tmp_path):
+    base, folder, rng = on_hub_format(tmp_path / "base", **DINOV2), tmp_path / "adapter", np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 16)), rng.normal(size=(16, 2))
+    module = "base_model.model.dinov2.encoder.layer.1.attention.attention.value"
+    state = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b, "base_model.model.classifier.weight": a}
+    folder.mkdir()
+    safetensors_file.write(
+        folder / "adapter_model.safetensors", {k: x.shape for k, x in state.items()}, state.values(), {}
+    )
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 6, "base_model_name_or_path": str(tmp_path / "base")}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    expected = whole(base.tensors["backbone.blocks.attn.qkv.kernel"])
+    expected[1, :, 32:] += 3 * (b @ a).T
+    np.testing.assert_allclose(
+        whole(open_weights(folder).tensors["backbone.blocks.attn.qkv.kernel"]), expected, atol=1e-5
+    )
+
+
 def loaded_by_peft(base, folder):
     import peft
 
@@ -157,6 +175,7 @@ def test_peft_loads_the_adapter_of_a_stored_run(tmp_path):
         (DINOV2, "AutoModel", {"target_modules": ["fc1", "k_proj", "projection"], "rank_pattern": {"fc1": 5}}),
         (DINOV2, "AutoModel", {"target_modules": "all-linear", "alpha_pattern": {r"1\.mlp\.fc2": 1}}),
         (DINOV2, "AutoModelForImageClassification", {"target_modules": ["q_proj"], "modules_to_save": ["classifier"]}),
+        (DINOV2, "AutoModel", {"target_modules": ["fc2"], "bias": "all"}),
         (DINOV3, "timm", {"target_modules": ["attn.proj", "fc1"]}),
     ],
 )

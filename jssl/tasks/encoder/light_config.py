@@ -84,4 +84,4 @@ class LightConfig(BackboneConfig):
 
     @property
     def _layers(self) -> dict[str, tuple[str, ...]]:
-        return _ATTENTION | (_MLP if self.ffn_layer == "mlp" else _SWIGLU)
+        return {**_ATTENTION, **(_MLP if self.ffn_layer == "mlp" else _SWIGLU)}

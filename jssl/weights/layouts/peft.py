@@ -4,7 +4,6 @@ peft names a module as the loaded model does. That differs from the names in a m
 transformers, and peft only warns of a name that it cannot find.
 """
 
-import collections
 import dataclasses
 import json
 import logging
@@ -30,6 +29,7 @@ log = logging.getLogger(__name__)
 CONFIG, FILE, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 TRANSFORMERS = "5.27"  # The release whose names are written.
 _PREFIX, _A, _B = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
+_FACTOR = re.compile(r"\.lora_[AB]\.weight$")
 # What the wrappers of peft and of transformers' DINOv3 put into names.
 _WRAPPER = re.compile(r"(?<![^.])(base_layer\.|modules_to_save\.(default\.)?|model\.(?=layer\.|stages\.))")
 # Options that make another function of the same tensors, and the exceptions among them.
@@ -114,46 +114,45 @@ def base_of(config: Config, folder: Path) -> str:
 def read(state: StateDict, config: Config, processor: Config, base: Weights) -> Weights:
     """Merges what the tensors hold, however `target_modules` has spelled it."""
     base = reshaped(base)
-    names = {_WRAPPER.sub("", name.removeprefix(_PREFIX)): name for name in state if ".original_module." not in name}
-    table, prefix = _layout(base, [name.removesuffix(_A) for name in names if name.endswith(_A)])
-    merged, left_out = to_state_dict(base, table), []
-    for name, key in names.items():
-        own = name.removeprefix(prefix)
-        if not name.startswith(prefix) or CLASSIFIER.match(own) or 0 in state[key].shape:
-            left_out.append(name)
-            continue
-        is_factor = own.endswith((_A, _B))
-        target = own[: -len(_A)] + ".weight" if is_factor else own
+    keys = {_WRAPPER.sub("", key.removeprefix(_PREFIX)): key for key in state if ".original_module." not in key}
+    table, prefix = _layout(base, list(keys))
+    own = {name.removeprefix(prefix): key for name, key in keys.items() if name.startswith(prefix)}
+    own = {name: key for name, key in own.items() if not CLASSIFIER.match(name) and 0 not in state[key].shape}
+    if rest := sorted(set(keys.values()) - set(own.values())):
+        log.info("Merging the adapter without %d tensors outside the backbone, such as %s.", len(rest), rest[0])
+    merged, modules = to_state_dict(base, table), {}
+    for name, key in own.items():
+        target = _FACTOR.sub(".weight", name)
         require(target in merged, f"its {key} belongs to no layer of the base model. {REMEDY}")
-        if not is_factor:
+        if target == name:
             merged[target] = state[key]
-            continue
-        pair = [key[: -len(_A)] + suffix for suffix in (_A, _B)]
-        require(all(x in state for x in pair), f"it has only one of {' and '.join(pair)}. Copy or download it again.")
-    for name, key in names.items():  # Afterwards, since the layer's own weight may have been saved too.
-        if name.endswith(_A) and name not in left_out:
-            module, target = key.removesuffix(_A), name.removeprefix(prefix).removesuffix(_A) + ".weight"
-            a, b = state[module + _A], state[module + _B]
-            merged[target] = _adapted(merged[target], a, b, _scale(config, module, a.shape[0]), module)
-    if left_out:
-        log.info("Merging the adapter without %d tensors outside the backbone, such as %s.", len(left_out), left_out[0])
+        else:
+            modules[target] = _FACTOR.sub("", key)
+    for target, module in modules.items():
+        a, b = module + _A, module + _B
+        require(a in state and b in state, f"it has only one of {a} and {b}. Copy or download it again.")
+        merged[target] = _adapted(merged[target], state[a], state[b], _scale(config, module, state[a].shape[0]), module)
     spec = hf.with_processor(base.spec, processor) if processor else base.spec
     return dataclasses.replace(from_state_dict(merged, base.spec, table, "the adapter"), spec=spec)
 
 
-def _layout(base: Weights, modules: list[str]) -> tuple[Table, str]:
-    """The table that knows most of these modules, and what comes before their names in a model that wraps the base."""
-    found = []
-    for table in *hf.tables(base.spec.backbone), {"{x}": "{x}"}:  # timm's ViTs name their layers as we do.
-        known, prefixes = to_state_dict(base, table), collections.Counter[str]()
-        for module in modules:
-            starts = (match.end() for match in re.finditer(r"^|\.", module))
-            prefixes.update([module[:start] for start in starts if f"{module[start:]}.weight" in known][:1])
-        found.append((table, prefixes))
-    table, prefixes = max(found, key=lambda each: each[1].total())
-    require(prefixes, f"none of its adapters ({', '.join(modules[:2])}) belongs to a layer of the base model. {REMEDY}")
+def _layout(base: Weights, names: list[str]) -> tuple[Table, str]:
+    """The table that knows most of these names, and what comes before them in a model that wraps the base."""
+
+    def prefixes_in(table: Table) -> dict[str, str]:
+        known, found = to_state_dict(base, table), {}
+        for name in names:
+            starts = (match.end() for match in re.finditer(r"^|\.", name))
+            if fitting := [start for start in starts if _FACTOR.sub(".weight", name)[start:] in known]:
+                found[name] = name[: fitting[0]]
+        return found
+
+    tables: list[Table] = [*hf.tables(base.spec.backbone), {"{x}": "{x}"}]  # timm's ViTs name their layers as we do.
+    table, found = max(((table, prefixes_in(table)) for table in tables), key=lambda each: len(each[1]))
+    prefixes = sorted({prefix for name, prefix in found.items() if _FACTOR.search(name)})
+    require(prefixes, f"none of its adapters ({', '.join(names[:2])}) belongs to a layer of the base model. {REMEDY}")
     require(len(prefixes) == 1, f"it adapts several backbones, under {' and '.join(prefixes)}. {REMEDY}")
-    return table, next(iter(prefixes))
+    return table, prefixes[0]
 
 
 def _scale(config: Config, module: str, rank: int) -> float:
