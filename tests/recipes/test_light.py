@@ -134,9 +134,8 @@ def test_the_anchor_stays_the_starting_model(run):
 def test_evaluators_score_the_merged_model(run, tmp_path):
     settings = {key: x for key, x in BOTH.items() if key.startswith("evaluation")} | LIGHT
     support.train(tmp_path, settings | {"student.init": run.folder, "mode": "eval"})
-    ours, merged = (support.rows(folder, "knn_top1")[-1] for folder in (run.folder, tmp_path))
-    assert ours["step"] == 4
-    assert all(ours[key] == pytest.approx(merged[key]) for key in ours if key.startswith("knn"))
+    first, last, merged = (row["knn_top1"] for x in (run.folder, tmp_path) for row in support.rows(x, "knn_top1"))
+    assert first != last == pytest.approx(merged)
 
 
 def _at_step_2(run, folder):
