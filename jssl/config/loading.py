@@ -139,7 +139,8 @@ def _parse(text: str, hint: Any, key: str) -> Any:
 
 def _readings(text: str) -> Iterator[Any]:
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
-        yield ast.literal_eval(text)
+        if "#" not in text or "'" in text or '"' in text:  # Outside quotes it would begin a comment, as in 0,#9B9B9B.
+            yield ast.literal_eval(text)
     if text.lower() in ("true", "false", "null") or text.startswith(("[", "{")):
         with contextlib.suppress(yaml.YAMLError):
             yield yaml.safe_load(text)

@@ -60,6 +60,7 @@ def resolved(path, overrides=None):
         ({"schedules.lr.freeze_student_iterations": 0}, "optim.rules", {}),
         ({"schedules.lr.unfreeze_last_n_blocks": 0}, "student.train_last_blocks", None),
         ({"schedules.lr.unfreeze_last_n_blocks": 2}, "student.train_last_blocks", 2),
+        ({"train.dataset_path": "FMoW:split=TRAIN"}, "data.path", ""),
         ({"crops.gaussian_blur": False}, "crops.blur_probability", (0, 0, 0)),
         ({"crops.gaussian_blur": False}, "crops.solarize_probability", (0, 0, 0)),
     ],

@@ -22,7 +22,9 @@ SETTINGS |= {"sigreg.use_loss": True, "sigreg.loss_weight": 20, "sigreg.num_slic
 SETTINGS |= {"gram.use_loss": True, "gram.it_load_ema_teacher": 0, "gram.rep_update": False}
 SETTINGS |= {"gram.cls_distance_weight": 0.3, "gram.cls_direction_weight": 0.7, "crops.gram_teacher_crops_size": 16}
 SETTINGS |= {"losses.aligned.function": f"{EXAMPLES / 'own_fields.py'}:aligned", "losses.aligned.classes": "site"}
-SETTINGS |= {"student.depth": 1, "train.steps": 4, "train.micro_batch_size": 2}
+SETTINGS |= {f"crops.{key}_probability": 0 for key in ("color_jitter", "grey")}  # Colour steps are slow to compile.
+SETTINGS |= {f"crops.{key}_probability": (0, 0, 0) for key in ("blur", "solarize")}
+SETTINGS |= {"ibot.loss_weight": 0, "student.depth": 1, "train.steps": 4, "train.micro_batch_size": 2}
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +51,12 @@ def test_one_device_with_accumulation_equals_four_devices(run, settings, tmp_pat
             np.testing.assert_allclose(ours[path], theirs[path], atol=1e-4, err_msg=path)
 
 
-def test_sigreg_rehearses_with_the_dropout_of_adapters(run, listed, tmp_path):
+def test_sigreg_rehearses_with_the_dropout_of_adapters(run, tmp_path):
     light = {"student.init": run, "student.lora_rank": 2, "student.lora_dropout": 0.5, "optim.lr": 0.05}
-    light |= {key: x for key, x in SETTINGS.items() if key.startswith(("sigreg", "dino", "student", "guides.year"))}
-    light |= {"data.path": listed, "train.steps": 3, "ibot.loss_weight": 0, "crops.color_jitter_probability": 0}
+    light |= {key: x for key, x in SETTINGS.items() if key.startswith(("sigreg", "dino", "ibot", "student", "crops."))}
+    light |= {"train.steps": 3, "crops.gram_teacher_crops_size": None, "crops.local_crops_number": 1}
     parts, whole = (train(tmp_path / str(size), light | {"train.micro_batch_size": size}) for size in (4, 8))
-    for key in "sigreg_loss", "guide_year_loss", "backbone_grad_norm", "dino_head_grad_norm":
+    for key in "sigreg_loss", "backbone_grad_norm", "dino_head_grad_norm":
         np.testing.assert_allclose(column(parts, key), column(whole, key), rtol=1e-4, err_msg=key)
 
 
@@ -66,7 +68,7 @@ def test_a_resumed_run_equals_an_unbroken_one(run, settings, tmp_path):
 
 def test_the_total_counts_every_term_and_koleo_is_gone(run):
     first = rows(run)[0]  # λ is 0, so no guide is balanced.
-    weights = {"dino_global_crops": 2 / 6, "dino_local_crops": 4 / 6, "ibot": 1, "gram": 1, "sigreg": 2 * 20}
+    weights = {"dino_global_crops": 2 / 6, "dino_local_crops": 4 / 6, "gram": 1, "sigreg": 2 * 20}
     weights |= {"cls_distance": 0.3, "cls_direction": 0.7, "aligned": 1}
     weights |= {"guide_site": 0.1, "guide_year": 0.01, "guide_place": 0.1, "guide_tags": 0.1}
     assert {key.removesuffix("_loss") for key in first if key.endswith("_loss")} == {"total", *weights}

@@ -71,6 +71,8 @@ def test_overrides_are_read_by_the_key_s_type():
     assert (config.train.steps, config.data.path, config.optim.clip_grad, others) == (1000, "1,2", None, ["--other"])
     assert (config.crops.global_crops_scale, config.crops.horizontal_flips) == ((0.4, 1.0), False)
     assert config.optim.rules["a"].pattern == ("backbone.norm", "*_head")
+    with pytest.raises(UsageError, match=r"train\.seed is '1#2'"):
+        tasks.load_config(TINY, {"train.seed": "1#2"})
 
 
 @pytest.mark.parametrize(

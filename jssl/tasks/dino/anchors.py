@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jssl.api import LossTerm, StudentPass
 from jssl.losses.koleo import unit
 from jssl.task import Metrics
-from jssl.tasks.dino.config import GramConfig
+from jssl.tasks.dino.gram_config import GramConfig
 
 Measure = Callable[[jax.Array, jax.Array], jax.Array]
 

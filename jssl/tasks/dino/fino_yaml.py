@@ -42,6 +42,9 @@ def convert(flat: Flat, note: Note) -> Flat:
         flat.pop("sigreg.loss_weight", None)
     if not _take(flat, "crops.gaussian_blur", bool, True):
         flat = dict.fromkeys(("crops.blur_probability", "crops.solarize_probability"), (0.0, 0.0, 0.0)) | flat
+    if str(flat.get("train.dataset_path")).partition(":")[0] in ("FMoW", "HPAWholeHR"):
+        flat["train.dataset_path"] = ""
+        note(["train.dataset_path"], "taken as not set, as jssl needs a list with a column for each guide")
     if is_fino:  # The main branch's files have this key too, and never read it.
         flat = _cells(flat, note)
     return {_RENAMED.get(key, key): value for key, value in flat.items()}

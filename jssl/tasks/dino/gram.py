@@ -8,7 +8,7 @@ import jax
 from jssl.losses.gram import gram
 from jssl.models.resize import resize_grid
 from jssl.task import Metrics
-from jssl.tasks.dino.config import GramConfig
+from jssl.tasks.dino.gram_config import GramConfig
 
 
 def gram_terms(config: GramConfig, student_GCPD: jax.Array, teacher_GCPD: jax.Array, masks_GCP: jax.Array) -> Metrics:

@@ -75,7 +75,7 @@ class SigregConfig:
     koleo_too: bool = False  # Keeps the KoLeo term.
     num_slices: int = 1024  # The random directions along which each step compares the two distributions.
     range_max: float = 5.0  # Their characteristic functions are compared from minus to plus this.
-    n_knots: int = 17  # The number of even steps in that range, with both ends.
+    n_knots: int = 17  # The number of evenly spaced points in that range, with both ends.
 
     def __post_init__(self) -> None:
         require_weights(self, "sigreg", "loss_weight")

@@ -8,7 +8,8 @@ from jssl.config.run import AtMost
 from jssl.errors import require
 from jssl.optim import Optimizer, Rates, Rule
 from jssl.schedules import Schedule
-from jssl.tasks.dino.config import DinoConfig, GramConfig
+from jssl.tasks.dino.config import DinoConfig
+from jssl.tasks.dino.gram_config import GramConfig
 from jssl.tasks.encoder import rates
 from jssl.trees import Tree
 

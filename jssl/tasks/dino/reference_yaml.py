@@ -59,7 +59,7 @@ _DEAD = {
     "sin_cos_embeddings fourier_embeddings fourier_encoding_dim multiple_pos_embeddings cls_pos_embedding "
     "reg_pos_embedding mask_attention mask_register_attention interpolate_offset interpolate_antialias init_std_cls "
     "init_std_reg rescale_weights_by_layer_id pos_embed_grid_size pos_embed_rope_gamma "
-    "pos_embed_rope_init_multi_frequencies",
+    "pos_embed_rope_init_multi_frequencies sparse24_*",
     "teacher": "in_chans",
     "optim": "optimizer dump_fsdp_weights_path",
     "evaluation": "low_freq_every config_files",
