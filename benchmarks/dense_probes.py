@@ -7,7 +7,7 @@ as many, each in a process of its own. It fails if those take over 1.2 times the
 
 import argparse
 import json
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -62,7 +62,9 @@ def measure(task: str, folder: Path, images: Path) -> None:
     config.mode, config.evaluation.val_path = "eval", str(images)
     with mock.patch.object(Validation, "__call__", twice):
         jssl.train(config, workdir=folder / task)
-    print(json.dumps([*seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+    # getrusage would give the parent's peak, which a child inherits.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    print(json.dumps([*seconds, int(peak) / 1024]))
 
 
 def configured(task: str, folder: Path) -> ConfigDict:

@@ -15,12 +15,14 @@ from jssl.config import durations
 from jssl.data import PixelInfo, geometry
 from jssl.errors import UsageError
 from jssl.tasks.dense import colours, tokens
-from tests.dense.conftest import COLOURS, METRES, settings, write_set
+from tests.dense.conftest import COLOURS, METRES, scene, settings, write_set
 
 
-def built(world, task, changes=None, complete=True):
+def built(world, task, changes=None, complete=True, shipped=None):
     """The completed config, the inputs and the task."""
-    kind, config = tasks.load_config(task, {key: str(x) for key, x in settings(world, task, changes).items()})
+    kind, config = tasks.load_config(
+        shipped or task, {key: str(x) for key, x in settings(world, task, changes).items()}
+    )
     inputs = kind.open(config, complete)
     config = durations.resolve(inputs.config, config.train.steps)
     return config, inputs, inputs.build(config, Compute(), 1)
@@ -180,3 +182,39 @@ def test_spaced_layers():
         (4, 11, 17, 23),
         (9, 19, 29, 39),
     ]
+
+
+LAYOUTS = {
+    "ade20k": ("images/{long}/{n}.jpg", "annotations/{long}/{n}.png", 150),
+    "voc": ("JPEGImages/{split}{n}.jpg", "SegmentationClass/{split}{n}.png", 21),
+    "cityscapes": ("leftImg8bit/{split}/ulm/{n}_leftImg8bit.png", "gtFine/{split}/ulm/{n}_gtFine_labelIds.png", 19),
+    "nyu": ("{split}/rgb_{n}.jpg", "{split}/sync_depth_{n}.png", None),
+}
+
+
+@pytest.mark.parametrize("preset", LAYOUTS)
+def test_presets_open_their_sets(world, tmp_path, preset):
+    *patterns, n_classes = LAYOUTS[preset]
+    rng, lists = np.random.default_rng(0), tmp_path / ("ImageSets/Segmentation" if preset == "voc" else "")
+    for split, long, count in ("train", "training", 3), ("val", "validation", 2):
+        lines = []
+        for n in range(count):
+            image, classes = scene(rng, (48, 64))
+            truth = np.array([7, 8, 11], np.uint8)[classes] if n_classes else np.uint16(1000 * METRES[classes])
+            names = [pattern.format(split=split, long=long, n=n) for pattern in patterns]
+            for name, array in zip(names, (image, truth), strict=True):
+                (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(array).save(tmp_path / name)
+            lines.append(f"{split}{n}\n" if n_classes else "/{} /{} 518.8579\n".format(*names))
+        if preset in ("voc", "nyu"):
+            lists.mkdir(parents=True, exist_ok=True)
+            (lists / f"{split}.txt").write_text("".join(lines))
+    name, paths = ("segment", [tmp_path, ""]) if n_classes else ("depth", [lists / "train.txt", lists / "val.txt"])
+    changes = dict(zip(["evaluation.train_path", "evaluation.val_path"], paths, strict=True))
+    config, inputs, task = built(world, name, changes, shipped=f"{name}_{preset}")
+    scorer = task.evaluators[name].scorer
+    assert (inputs.n_images, len(scorer.dataset)) == (3, 2) and (task.feed.group(0, 0)["truth"] > 0).any()
+    if n_classes:
+        assert len(config.segment.classes) == n_classes
+    else:
+        assert scorer.valid(scorer.read(0)[1]).sum() == (47 - 4) * (60 - 4)

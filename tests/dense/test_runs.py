@@ -93,6 +93,13 @@ def test_classes_are_matched_by_name_to_those_of_the_heads(world, tmp_path):
         run(world, task, tmp_path / "again", changes)
 
 
+@pytest.mark.slow
+def test_a_head_that_diverges_is_left_out(world, tmp_path):
+    changes = {"train.micro_batch_size": 2, "segment.learning_rates": (1e12, 0.05)}
+    assert run(world, "segment", tmp_path, changes)[-1] == scores(finished_run(world, "segment"))[-1]
+    assert table(tmp_path, "segment")[0]["miou"] == "nan" and support.rows(tmp_path)[-1]["diverged_heads"] == 1
+
+
 def test_scoring_without_trained_heads_is_an_error(world, tmp_path):
     with pytest.raises(UsageError, match="no trained heads to score"):
         run(world, "segment", tmp_path, {"mode": "eval"})

@@ -33,9 +33,8 @@ def from_bins(settings: DepthSettings, outputs_N: jax.Array) -> jax.Array:
     space = np.geomspace if settings.spacing == "log" else np.linspace
     bins_N = jnp.asarray(space(settings.min_depth, settings.max_depth, settings.n_bins), jnp.float32)
     weights = jax.nn.softmax(outputs_N) if settings.weighting == "softmax" else jax.nn.relu(outputs_N) + _LEAST_WEIGHT
-    return (weights * jax.lax.broadcast_to_rank(bins_N, weights.ndim)).sum(-1, keepdims=True) / weights.sum(
-        -1, keepdims=True
-    )
+    weighted = weights * jax.lax.broadcast_to_rank(bins_N, weights.ndim)
+    return (weighted.sum(-1) / weights.sum(-1))[..., None]
 
 
 def scale_invariant_loss(
@@ -85,10 +84,10 @@ def open_inputs(config: DepthConfig, complete: bool) -> Inputs[DepthConfig]:
     tokens = Tokens.open(config.encoder, config.depth.layers, "depth")
     sets = task.open_sets(config, tokens.pixels, complete, depth=True)
     crop = config.evaluation.crop or _default_crop(sets.train, config.evaluation.resize_size)
-    tokens.require_fit(crop, "evaluation.crop_size is", "Use a smaller one.")
-    is_nyu = (
-        bool(sets.first and sets.first.preset == "nyu") if config.depth.nyu_crops is None else config.depth.nyu_crops
-    )
+    if config.mode == "train":
+        tokens.require_fit(crop, "evaluation.crop_size is", "Use a smaller one.")
+    if (is_nyu := config.depth.nyu_crops) is None:
+        is_nyu = bool(sets.first and sets.first.preset == "nyu")
     config = schema.replace(config, {"evaluation.crop_size": crop, "depth.nyu_crops": is_nyu})
     scorer = DepthScorer.open(sets.val, sets.val_key, config, tokens) if sets.val else None
 

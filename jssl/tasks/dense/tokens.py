@@ -106,10 +106,8 @@ class Tokens:
     def __call__(self, params: Tree, images_BHWC: jax.Array) -> jax.Array:
         """[B, h, w, D] in float32, from normalised images. Several stages of a ConvNeXt meet on its finer grid."""
         if len(self.layers) > 1:
-            layers, cell = (
-                self.encoder.layers(params, images_BHWC, self.layers, raw=False),
-                self.encoder.spec.backbone.patch_size,
-            )
+            layers = self.encoder.layers(params, images_BHWC, self.layers, raw=False)
+            cell = self.encoder.spec.backbone.patch_size
         else:
             layers, cell = [Features(*self.encoder.backbone.apply({"params": params}, images_BHWC))], self.stride
         batch, height, width = images_BHWC.shape[:3]
