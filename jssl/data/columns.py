@@ -64,12 +64,6 @@ class Column:
         values, codes = self.distinct()
         return map(values.__getitem__, codes)
 
-    def path(self, index: int) -> str | None:
-        """The file that the image's cell names, by the rules for the image's own path."""
-        if not (cell := self[index]) or cell in tables.MISSING:
-            return None
-        return listing(self._sources[self._which(index)]).path_of(cell)
-
     def distinct(self) -> tuple[list[str], np.ndarray]:
         """The texts that images have, and each image's position among them."""
         met: dict[str, int] = {}
@@ -98,14 +92,6 @@ def named(sources: Sequence[Source], wanted: str) -> Column:
     require(known, f"There is no column {wanted!r}: these images have none. Name a .csv list of them that has it.")
     require(any(names), f"There is no column {wanted!r}, only: {known}.")
     return Column(sources, names)
-
-
-def of_masks(sources: Sequence[Source], prefer: str) -> Column | None:
-    def rank(name: str) -> tuple[bool, bool]:
-        return prefer not in name.lower(), "depth" in name.lower()
-
-    names = [min(listing(source).mask_columns, key=rank, default=None) for source in sources]
-    return Column(sources, names) if any(names) else None
 
 
 _found: weakref.WeakKeyDictionary[Source, LabelSets | None] = weakref.WeakKeyDictionary()

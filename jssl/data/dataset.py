@@ -104,10 +104,6 @@ class Dataset:
         """By its name, or by its number from 1."""
         return columns.named(self.sources, name)
 
-    def mask_files(self, prefer: str = "") -> Column | None:
-        """Each list's column of masks or depths. Of several, one whose name holds `prefer`."""
-        return columns.of_masks(self.sources, prefer)
-
     def carry(self, names: Iterable[str]) -> None:
         """From now on, samples have these columns too as their fields."""
         self._carried |= {name: self.column(name) for name in names}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jssl.data.decode import SUFFIXES
-from jssl.data.sources import lists, tables
+from jssl.data.sources import lists, tables, written_lists
 from jssl.data.sources.base import Source, sorted_classes, without_cached
 from jssl.data.sources.classes import SEPARATORS, joined_labels, label_parts
 from jssl.data.sources.folder import suffix
@@ -118,7 +118,9 @@ def has_lists(source: Source) -> bool:
 
 def says_more(source: Source) -> bool:
     """Whether a source's labels are other than `source.labels` has them. It does not go through the images."""
-    return has_lists(source) or _separator(source.classes, False) is not None
+    if has_lists(source) or any(written_lists.items(name) is not None for name in source.classes):
+        return True
+    return _separator(source.classes, False) is not None
 
 
 def read(source: Source, is_certain: bool) -> LabelSets:
@@ -135,8 +137,9 @@ def read(source: Source, is_certain: bool) -> LabelSets:
         names = [own[0] for own in cells.values() if own]
         if names and _name_files(names):
             cells = {}
-        elif separator := _separator(names, is_certain):
-            cells = {code: _split(own[0], separator) if own else own for code, own in cells.items()}
+        else:
+            parts = _split(names, is_certain)
+            cells = {code: parts[own[0]] if own else own for code, own in cells.items()}
     sets = _as_classes(cells)
     is_several = any(len(own) != 1 for own in sets.values())
     return LabelSets.of([[] if code in blank else sets.get(code) for code in range(len(written))], codes, is_several)
@@ -144,29 +147,35 @@ def read(source: Source, is_certain: bool) -> LabelSets:
 
 def split_cells(cells: Sequence[str]) -> list[list[str] | None]:
     """The classes in each of a column's different cells, which may hold several. None: it has not been labelled."""
-    known = [cell for cell in cells if cell]
-    separator = _separator(known, True) or "|"
-    sets = _as_classes({i: _split(cell, separator) if cell else [] for i, cell in enumerate(cells)})
+    parts = _split(list(filter(None, cells)), True)
+    sets = _as_classes({i: parts.get(cell, []) for i, cell in enumerate(cells)})
     return list(map(sets.get, range(len(cells))))
 
 
-def _split(cell: str, separator: str) -> list[str]:
-    """Brackets and quotes are stripped from lists, and are otherwise part of a name, as in `mouse (animal)`."""
-    if cell[0] + cell[-1] in ("[]", "()"):
-        return label_parts(cell, separator)
-    return list(filter(None, map(str.strip, cell.split(separator))))
+def _split(cells: Sequence[str], is_certain: bool) -> dict[str, list[str]]:
+    """The labels in each cell. Brackets are part of a name unless they enclose it, as in `mouse (animal)`."""
+    parts = {cell: own for cell in cells if (own := written_lists.items(cell)) is not None}
+    joined = [cell for cell in cells if cell not in parts]
+    separator = _separator(joined, is_certain)
+    for cell in joined:
+        if separator and cell[:1] + cell[-1:] == "()":
+            parts[cell] = label_parts(cell, separator)
+        else:
+            parts[cell] = list(filter(None, map(str.strip, cell.split(separator)))) if separator else [cell]
+    return parts
 
 
 def _as_classes(cells: dict[int, Sequence[str]]) -> dict[int, list[str]]:
     """Leaves out the lists that only say that there is no label yet. Lists of 0 and 1 mark classes by position."""
     texts = list({text for own in cells.values() for text in own})
     name_of = dict(zip(texts, lists.class_names([unicodedata.normalize("NFC", x) for x in texts]), strict=True))
-    sets = {code: [name for text in own if (name := name_of[text])] for code, own in cells.items()}
-    sets = {code: own for code, own in sets.items() if own or not cells[code]}
-    lengths = {len(own) for own in sets.values() if own}
-    if len(lengths) == 1 and lengths != {1} and {"0", "1", None}.issuperset(name_of.values()):
-        return {code: [str(i) for i, mark in enumerate(own) if mark == "1"] for code, own in sets.items()}
-    return sets
+    known = {code: own for code, own in cells.items() if not own or any(map(name_of.get, own))}
+    lengths = {len(own) for own in known.values() if own}
+    if len(lengths) == 1 and (count := lengths.pop()) > 1 and all(map(tables.is_flag, texts)):
+        known |= {code: own for code, own in cells.items() if len(own) == count and tables.has_noes(own)}  # All -1.
+        positions = list(map(str, range(count)))
+        return {code: list(tables.flagged(positions, own, False)) if own else [] for code, own in known.items()}
+    return {code: [name for text in own if (name := name_of[text])] for code, own in known.items()}
 
 
 def _name_files(names: Sequence[str]) -> bool:

@@ -96,7 +96,8 @@ class Labelled:
 
     def split(self, seed: int) -> tuple["Labelled", "Labelled"]:
         """A training set and a validation set, where there is only this one."""
-        rest, held = splits.hold_out(self.dataset, self.indices, self.key, seed, self.labels[self.indices])
+        listed = splits.as_listed(self.dataset, self.indices, self.key)
+        rest, held = listed or splits.hold_out(self.dataset, self.indices, self.key, seed, self.labels[self.indices])
         return self.only(rest), dataclasses.replace(self, indices=held, key=f"{self.key} (held out)")
 
     def hold_out(self, share: float, seed: int) -> tuple["Labelled", "Labelled"]:

@@ -13,6 +13,7 @@ import numpy as np
 from jssl import data
 from jssl.data.dataset import evenly_spaced
 from jssl.data.decode import Decoded
+from jssl.data.sources import pairing, tables
 from jssl.data.user_source import UserSource
 from jssl.data.windows.index import is_files
 from jssl.errors import require
@@ -82,6 +83,21 @@ def hold_out(
         *(f"{len(held):,}", f"{len(indices):,}", key, seed, how),
     )
     return np.setdiff1d(indices, held), held
+
+
+def as_listed(dataset: data.Dataset, indices: np.ndarray, key: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """The images to learn from and those to score, if a column of splits has both. It may keep patients apart."""
+    if not (name := tables.split_column(dataset.columns)):
+        return None
+    texts, codes = dataset.column(name).distinct()
+    splits = np.array([pairing.split_of(f"{text}/") or "" for text in texts])[codes[indices]]
+    scored = "val" if (splits == "val").any() else "test"
+    train, held = indices[splits == "train"], indices[splits == scored]
+    if not (len(train) and len(held)):
+        return None
+    message = "%s: by its column %a, %s images are for training, and the %s of its %s split are scored."
+    logger.info(message, key, name, f"{len(train):,}", f"{len(held):,}", scored)
+    return train, held
 
 
 def warn_of_overlap(train: Images, val: Images) -> int:

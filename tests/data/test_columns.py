@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jssl.data import DataConfig, open_dataset, packing
+from jssl.data import DataConfig, columns, open_dataset, packing
 from jssl.errors import UsageError
 from tests.data.makers import encoded, opened, picture, write, write_tar
 
@@ -53,7 +53,9 @@ def test_a_column_of_masks_is_neither_images_nor_labels(form, tmp_path):
     text, expected = WITH_MASKS[form]
     dataset = listed(tmp_path, text)
     assert [dataset.name(i) for i in range(4)] == [f"{tmp_path}/a/{i}.png" for i in range(4)]
-    assert [dataset.mask_files().path(i) for i in range(4)] == [f"{tmp_path}/b/{i}.png" for i in range(4)]
+    listing = columns.listing(dataset.sources[0])
+    (masks,) = listing.mask_columns
+    assert list(map(listing.path_of, listing.column(masks))) == [f"{tmp_path}/b/{i}.png" for i in range(4)]
     assert labels(dataset) == expected and not dataset.has_several_labels
 
 
@@ -86,7 +88,7 @@ def test_columns_follow_the_images_through_dropped_rows_and_sources(tmp_path):
     assert dataset.columns == ("path", "label", "Site Name", "1", "2")
     column, expected = dataset.column("site_name"), [""] * 4 + ["north", "", "NA", ""]
     assert list(column) == [column[i] for i in range(8)] == expected
-    assert dataset.column("2")[7] == "7" and dataset.mask_files() is None
+    assert dataset.column("2")[7] == "7"
     dataset.carry(["site_name"])
     copy = pickle.dumps(dataset)
     assert b"north" not in copy and pickle.loads(copy).sample(4).fields == {"site_name": "north"}

@@ -63,15 +63,17 @@ def open_masked(
     elif all(reader.pairs.has_splits for reader in sets[0]):
         sets.append(_open(train_path, config.val_path or config.train_path, keys[1], "val", data, config, depth))
     preset = _preset(config, sets[0][0], depth)
+    censuses = _survey(sets, keys, data, whole=False)  # A sample first, so that masks which cannot serve fail quickly.
+    total = joined(map(joined, censuses))
+    if (config.preset, preset) == ("auto", "voc") and {mark.shade for mark in total.marks} == {0, 255}:
+        preset = None  # Binary masks in VOC's folders: its rule would ignore their foreground.
     if known := preset_table(preset, sets[0][0].pairs):
         table = _with_rules(table, known) if table else known
-    censuses = _survey(sets, keys, data, whole=False)
     encoding: Encoding | None = None
     if depth:
-        summary.check_depths(joined(map(joined, censuses)), config.depth_scale)
+        summary.check_depths(total, config.depth_scale)
     else:
-        # The sample comes first, so that masks which cannot serve are refused quickly.
-        encoding = choose_encoding(total := joined(map(joined, censuses)), config, table)
+        encoding = choose_encoding(total, config, table)
         if total.is_sample and not table and config.threshold is None:
             log.info("masks: reading all masks once to find their classes. With masks.classes a sample is enough.")
             censuses = _survey(sets, keys, data, whole=True)

@@ -45,7 +45,7 @@ def open_listed(path: Path, request: Request) -> Pairs:
             builder.add("" if is_empty else as_indexed(images.path_of(cell)))
 
     masks = FileSource(cached_index(("listed masks", images.index.folder, column), build), path.parent, "list")
-    split = next((name for name in images.columns if name.strip().lower() in ("split", "subset", "set")), None)
+    split = tables.split_column(images.columns)
     splits = [pairing.split_of(f"{cell}/") for cell in images.column(split)] if split else None
 
     def find() -> Found:

@@ -98,13 +98,15 @@ def choose_encoding(census: Census, config: MasksConfig, table: ClassTable | Non
     if config.threshold is not None:
         # Objects are drawn on black. Without it, a palette's colours say nothing about which index is the background.
         is_ids = config.threshold <= 1 and palette.get(0) == "#000000"
-        by_index = agree and (is_ids or "#000000" not in palette.values())
+        is_inverted = (palette.get(0), palette.get(255)) == ("#FFFFFF", "#000000")  # As ImageJ shows a binary mask.
+        by_index = agree and (is_ids or is_inverted or "#000000" not in palette.values())
         readings: dict[Kind, Reading] = {
             "grey": "value",
             "palette": "value" if by_index else "shade",
             "colour": "shade",
         }
         has_void = by_index and config.ignore is None and indexed == marks and len(palette) > 2  # As VOC's objects.
+        has_void = has_void and not is_inverted
         encoding = Encoding(readings, ignored, frozenset([255] * has_void), threshold=config.threshold, table=table)
         encoding = _of_threshold(encoding)
     else:

@@ -17,7 +17,7 @@ from jssl.data.sources.pairing import Matched, Names
 from jssl.data.windows.index import is_files, paths_of
 from jssl.errors import UsageError
 
-_VERSION = 2  # Of the rules that pair files.
+_VERSION = 3  # Of the rules that pair files.
 _CITYSCAPES = re.compile(r"_gtFine_label(Ids|TrainIds)\.png$")
 
 

@@ -83,8 +83,10 @@ def open_voc(path: Path, request: Request) -> Pairs | None:
     if not roots or request.wanted != "mask":
         return None
     root = roots[0]
-    lists = {split: root / f"ImageSets/Segmentation/{split}.txt" for split in ("train", "val")}
-    has_splits = not is_list and all(x.is_file() for x in lists.values())
+    # CVAT has Train.txt and Validation.txt. The shortest name goes before such as train_aug.txt.
+    named = sorted(root.glob("ImageSets/Segmentation/[!.]*.txt"), key=lambda x: (len(x.name), x.name), reverse=True)
+    lists = {pairing.split_of(f"{x.stem}/"): x for x in named}
+    has_splits = not is_list and {"train", "val"} <= lists.keys()
     listed = _listed(path) if is_list else _listed(lists[request.split]) if has_splits else None
     images = folder.open_folder(root / "JPEGImages")
 

@@ -140,7 +140,13 @@ def _entries(rows: list[list[str]], path: Path) -> list[tuple[str, list[Label]]]
     if not start:  # A header in another language has no label in it.
         start = next((i for i, row in enumerate(rows[:5]) if any(map(parse_labels, row))), 0)
     header, rows = plain[start - 1] if start else [], rows[start:]
-    entries = _headed(header, rows) or list(map(_unheaded, rows))
+    if not (entries := _headed(header, rows)):
+        rows = [row[len(header) > 2 and not header[0] :] for row in rows]  # pandas and R number the rows.
+        require(
+            sum(map(bool, header)) < 3 or any(sum(bool(_WHOLE.fullmatch(x)) for x in row) != 2 for row in rows),
+            f"masks.classes: two columns of {path} hold numbers, and it is not clear which has the values. {_FORM}",
+        )
+        entries = list(map(_unheaded, rows))
     for row, (name, labels) in zip(rows, entries, strict=True):
         require(name and labels, f"masks.classes: the row {row} of {path} is not a name with its label. {_FORM}")
     return [(name, labels or []) for name, labels in entries]
@@ -164,6 +170,8 @@ def _headed(header: list[str], rows: list[list[str]]) -> list[tuple[str, list[La
     if spilled := colours or columns(_VALUE)[:1]:
         rows = [_rejoined(row, spilled[0], width) for row in rows]
     name = max(columns(_NAME), key=lambda i: (is_text(i), "name" in header[i]), default=None)
+    if name is None:  # Such as `landcover`, beside `value` and `count` in a raster's attribute table.
+        name = next((i for i in range(width) if i not in colours and is_text(i)), None)
     numbered = [i for i in columns(_NAME) if i != name and not is_text(i)]
     values = (sorted(columns(_VALUE), key=lambda i: "value" not in header[i]) + numbered)[:1]
     if name is None or not (values or colours or len(channels) == 3):

@@ -123,8 +123,8 @@ def kind_of(path: Path) -> str:
     for pattern, advice in _ADVICE.items():
         require(not re.fullmatch(pattern, ending), f"{path} {advice}.")
     raise UsageError(
-        f"{path} is of no known kind. Name a folder of images, a .csv or .txt list, .tar, .parquet or .array_record "
-        "shards, a .npy or .h5 array, or the binary files of CIFAR or MNIST."
+        f"{path} is of no known kind. Name a folder of images, a .csv, .jsonl or .txt list, .tar, .parquet or "
+        ".array_record shards, a .npy or .h5 array, or the binary files of CIFAR or MNIST."
     )
 
 

@@ -17,7 +17,7 @@ from jssl import files
 
 log = logging.getLogger(__name__)
 
-_VERSION = 4  # Part of every folder's name: a new layout or a new rule of scanning starts afresh.
+_VERSION = 5  # Part of every folder's name: a new layout or a new rule of scanning starts afresh.
 
 
 @contextlib.contextmanager

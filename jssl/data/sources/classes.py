@@ -81,5 +81,5 @@ def joined_labels(names: Sequence[str], separator: str) -> set[str]:
     else:
         made_of_classes = sum(alone.issuperset(own) for own in joined.values())
         several = 2 * made_of_classes > len(joined) or (moves and len(joined) > 1.5 * len(places))
-    is_list = separator == "," and all(name.startswith("[") for name in joined)
+    is_list = separator == "," and all(name[0] + name[-1] == "[]" for name in joined)
     return set(joined) if several or is_list else set()

@@ -79,6 +79,9 @@ class IndexBuilder:
             self._reported = time.monotonic()
             log.info("Indexing: %s entries so far", f"{len(self):,}")
 
+    def forget_lists(self) -> None:
+        self._lists, self._list_codes = {}, array.array("i")
+
     def relabel(self, label_of: Callable[[str], str | None]) -> None:
         """Replaces every label by one that follows from the entry's name."""
         for i in range(len(self)):

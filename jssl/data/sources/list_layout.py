@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,13 +12,15 @@ from jssl.data.config import DataConfig
 from jssl.data.decode import SUFFIXES
 from jssl.data.sources import tables
 from jssl.data.sources.base import choose_label, find_column
-from jssl.data.sources.folder import Media, suffix
-from jssl.data.sources.rows import SPACE, SPLITS, WORDS, cell_at, find_file, is_file, split_rows
+from jssl.data.sources.folder import Media, locate, suffix
+from jssl.data.sources.rows import JSON, JSON_SUFFIXES, SPACE, SPLITS, WORDS, cell_at, find_file, is_file, split_rows
 from jssl.errors import UsageError, require
 
 _PATH_HEADER = re.compile(r"(image|img|video|clip|file)?[ _-]?(file)?[ _-]?(path|name)?s?", re.IGNORECASE)
 _PIXEL_SIZE_HEADER = re.compile(r"pixel[ _-]?size|mpp", re.IGNORECASE)
 _MASK = re.compile(r"(?<![a-z])(mask|label|seg|segmentation|gt|annotation|depth)s?(?![a-z])", re.IGNORECASE)
+_INDEX_HEADER = re.compile(r"(Unnamed: 0(\.\d+)?|\.\.\.1)?")  # Of row numbers, from pandas or R.
+_LABEL_FILES = re.compile(r"(labels?|gt|ground[ _-]?truth|targets?)([ _-]?(file|path|name|image)s?)*", re.IGNORECASE)
 
 Rows = list[list[str]]
 
@@ -77,7 +80,14 @@ class _Table:
         """A column that is empty so far may name its first mask further down."""
         possible = [i for i in range(len(self.columns)) if i != self.path and (i in self.files or i not in self.others)]
         headed = [i for i in possible if tables.MASK_HEADER.fullmatch(self.columns[i])]
+        headed += [i for i in self.files if _LABEL_FILES.fullmatch(self.columns[i])]
         return headed or (self.files if len(self.files) == 1 else [])
+
+    def is_index(self, column: int) -> bool:
+        """Whether it has the row numbers of a data frame, which may have been shuffled or filtered since."""
+        is_unnamed = self.header and column < self.path and _INDEX_HEADER.fullmatch(cell_at(self.header, column))
+        cells = self.cells(column)
+        return bool(is_unnamed) and all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
 
     def cells(self, column: int) -> list[str]:
         return [cell_at(row, column) for row in self.data]
@@ -95,7 +105,8 @@ def find_layout(lines: list[str], path: Path, config: DataConfig, media: Media, 
         data = [row for row in rows if names_file(cell_at(row, column))]
         return _Table(_find_header(rows[:first], column), data, column), first
 
-    by_split = {split: list(split_rows(lines, split, path.parent, media, [])) for split in SPLITS}
+    splits = (JSON,) if suffix(path.name) in JSON_SUFFIXES else SPLITS
+    by_split = {split: list(split_rows(lines, split, path.parent, media, [])) for split in splits}
     scores: dict[tuple[str, int], tuple[int, int, int]] = {}
     for split, rows in by_split.items():
         for column in range(min(max(map(len, rows), default=0), 64)):
@@ -104,17 +115,20 @@ def find_layout(lines: list[str], path: Path, config: DataConfig, media: Media, 
             existing = sum(bool(found(cell)) for cell in cells)
             if split != WORDS or existing > max(scores.values(), default=(0,))[0]:  # The last resort.
                 scores[split, column] = (existing, len(named), -sum(bool(_MASK.search(x)) for x in named))
-    require(any(map(any, scores.values())), f"{path} lists no {media.noun} files. Put one path on each line.")
+    require(
+        any(map(any, scores.values())),
+        f"{path} lists no {media.noun} files. Put one path on each line, with its folder and its extension.",
+    )
     split, column = max(scores, key=scores.__getitem__)
     rows = by_split[split]
-    table, first = table_of(rows, _image_column(table_of(rows, column)[0], found))
+    table, first = table_of(rows, _image_column(table_of(rows, column)[0], found, path.parent))
     cells = [cell_at(row, table.path) for row in rows[first:]]
     require(
         any(map(found, cells)),
         f"None of the first rows of {path} names a file that exists, for example {cells[0][:200]!r}. "
         f"Paths must be absolute, or start at {path.parent}.",
     )
-    words = table_of(by_split[WORDS], 0)[0]
+    words = table_of(by_split.get(WORDS, rows), 0)[0]
     by_words = split == SPACE and len(words.header) > 2 and bool(_PATH_HEADER.fullmatch(words.header[0]))
     by_words = by_words and [(row[0], len(row)) for row in words.data] == [
         (row[0], len(words.header)) for row in table.data
@@ -141,11 +155,14 @@ def find_layout(lines: list[str], path: Path, config: DataConfig, media: Media, 
     )
 
 
-def _image_column(table: _Table, found: Callable[[str], str | None]) -> int:
+def _image_column(table: _Table, found: Callable[[str], str | None], root: Path) -> int:
     """Of several columns of files, the one that headers and names point to, even if a few of its files are missing."""
 
     def is_mask(i: int) -> bool:
-        return bool(tables.MASK_HEADER.fullmatch(table.columns[i]))
+        return bool(tables.MASK_HEADER.fullmatch(table.columns[i]) or _LABEL_FILES.fullmatch(table.columns[i]))
+
+    def real_paths(i: int) -> list[str]:
+        return [os.path.realpath(locate(root, found(cell) or cell)) for cell in table.cells(i)[:8]]
 
     def existing(i: int) -> int:
         return sum(bool(found(cell)) for cell in table.cells(i))
@@ -157,7 +174,8 @@ def _image_column(table: _Table, found: Callable[[str], str | None]) -> int:
     if not (table.files and any(suffix(cell) in SUFFIXES for cell in table.cells(table.path))):  # Such as videos.
         return table.path
     rivals = [i for i in table.files if is_mask(table.path) or 2 * existing(i) >= existing(table.path)]
-    return max([table.path, *rivals], key=merit)
+    best = max([table.path, *rivals], key=merit)
+    return table.path if real_paths(best) == real_paths(table.path) else best  # Names go into fingerprints.
 
 
 def _indexed_label(table: _Table, config: DataConfig, path: Path) -> int | None:
@@ -178,30 +196,30 @@ def _label_columns(table: _Table, config: DataConfig, path: Path) -> list[int]:
     """One column of classes, or a 0/1 column for each class."""
     names = table.columns
     if flags := tables.named_flags(names, config.label_column, path):
-        tables.require_flags({name: table.cells(names.index(name)) for name in flags}, path)
         return list(map(names.index, flags))
     label = _indexed_label(table, config, path)
     if label is not None:
         is_coordinate = names[label].lower() == "y" and find_column(names, "x") not in (None, names[table.path])
-        if config.label_column or not (is_coordinate or label in table.files):
+        is_other = label in table.files or table.is_index(label) or tables.is_no_label(names[label], table.cells(label))
+        if config.label_column or not (is_coordinate or is_other):
             return [label]
     is_headed = [bool(cell_at(table.header, i)) for i in range(len(names))]
     rest = [i for i in range(len(names)) if i in table.unnumbered or (is_headed[i] and i not in table.others)]
-    head = {names[i]: table.cells(i) for i in rest if i != table.path and i not in table.files}
-    flags, classes = tables.find_flags(head), tables.class_columns(head)
+    head = {names[i]: table.cells(i) for i in rest if not (i == table.path or i in table.files or table.is_index(i))}
+    if label is not None:
+        head.pop(names[label], None)
+    flags, classes = tables.find_flags(head), tables.find_classes(head)
     if flags and (table.header or len(flags) == len(head)):
         return list(map(names.index, flags))
-    return [names.index(classes[0])] if len(classes) == 1 else []
+    return [names.index(classes)] if classes else []
 
 
 def _describe(table: _Table, labels: list[int]) -> list[str]:
     notes = []
-    if len(labels) > 1:
-        notes.append(tables.flags_note([table.columns[i] for i in labels]))
-    elif labels:
+    if len(labels) == 1:
         name = cell_at(table.header, labels[0])
         notes.append(f"paths are in column {table.path + 1}, labels in column {labels[0] + 1} {name}".strip())
-    elif set(table.others) - set(table.files):
+    elif not labels and set(table.others) - set(table.files):
         notes.append("it is not clear that any column holds labels; data.label_column names one")
     if table.files:
         notes.append(

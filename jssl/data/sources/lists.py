@@ -1,4 +1,4 @@
-"""A text or CSV list of paths with optional labels, as programs write it or as spreadsheets save it."""
+"""A text, CSV or JSONL list of paths with optional labels, as programs and spreadsheets save it."""
 
 import collections
 import csv
@@ -16,12 +16,21 @@ from jssl.data.sources.base import label_text
 from jssl.data.sources.folder import IMAGES, FileSource, Media, count_note, locate, suffix
 from jssl.data.sources.index import Cells, Index, IndexBuilder, cached_index
 from jssl.data.sources.list_layout import Layout, find_layout
-from jssl.data.sources.rows import WORDS, as_on_disk, cell_at, filled, find_file, is_file, split_rows
+from jssl.data.sources.rows import (
+    HEAD_LINES,
+    JSON_SUFFIXES,
+    WORDS,
+    as_on_disk,
+    cell_at,
+    filled,
+    find_file,
+    is_file,
+    split_rows,
+)
 from jssl.errors import UsageError, require
 
-LIST_SUFFIXES = ("csv", "tsv", "txt", "lst", "list")
+LIST_SUFFIXES = ("csv", "tsv", "txt", "lst", "list", *JSON_SUFFIXES)
 
-_HEAD_LINES = 200
 _WATCHED_ROWS = 1000  # Of those that name no file: its disk may be mounted later.
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([\s,.'’]\d{3})+")
 
@@ -80,14 +89,20 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
     mention = re.compile(rf"\.({'|'.join(media.suffixes)})\b", re.IGNORECASE)
     unclosed: list[str] = []
     lost: list[list[str]] = []
+    previous: tuple[str, str | None] = ("", None)
+    relabelled = ""
     try:
         with files.open_text(path) as file:
-            layout = find_layout(list(itertools.islice(filled(file), _HEAD_LINES)), path, config, media, builder.notes)
+            layout = find_layout(list(itertools.islice(filled(file), HEAD_LINES)), path, config, media, builder.notes)
+        layout = _confirmed(layout, path, config, media, builder.notes)
         builder.extra["layout"] = dataclasses.asdict(layout)
         for name, row, cells in _entries(path, layout, media, unclosed):
             if _is_listed(path.parent, name, media):
                 label = None if layout.label is None else cell_at(row, layout.label)
                 builder.add(name, label, labels=_label_list(layout, label, cells))
+                if name == previous[0] and label != previous[1]:
+                    relabelled = relabelled or name
+                previous = name, label
                 if layout.pixel_size is not None:
                     builder.extra.setdefault("pixel_sizes", {})[name] = cell_at(cells, layout.pixel_size)
             elif row != layout.header:
@@ -109,11 +124,27 @@ def _build(path: Path, config: DataConfig, media: Media, builder: IndexBuilder) 
             f"{len(unclosed):,} rows of {path} open a quote and never close it, such as {ascii(unclosed[0])[:200]}. "
             "They are read without that quote."
         )
+    if relabelled:
+        builder.warnings.append(
+            f"{path} lists images again with another label, such as {relabelled[:200]!a}. Each row counts as an image "
+            "of its own. For several labels an image, give it one row and join them, as in a|b."
+        )
     if lost:
         builder.warnings.append(
             f"{len(lost):,} rows of {path} are left out, since column {layout.path + 1} names no {media.noun} there, "
             f"such as {ascii(lost[0])[:200]}. Check their quotes and separators."
         )
+
+
+def _confirmed(layout: Layout, path: Path, config: DataConfig, media: Media, notes: list[str]) -> Layout:
+    """Without its 0/1 columns, if later rows show that they are none."""
+    if len(flags := layout.labels or []) < 2:
+        return layout
+    entries = (cells for name, _, cells in _entries(path, layout, media, []) if _is_listed(path.parent, name, media))
+    rows = ([cell_at(cells, column) for column in flags] for cells in entries)
+    if tables.confirm_flags([layout.columns[column] for column in flags], rows, config.label_column, path, notes):
+        return layout
+    return dataclasses.replace(layout, labels=[])
 
 
 def _entries(

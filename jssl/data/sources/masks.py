@@ -20,6 +20,7 @@ _MAY_BE_PAIRED: dict[Role, re.Pattern[str]] = {
     "depth": re.compile("depth", re.IGNORECASE),
 }
 _CITYSCAPES = re.compile(r"leftImg8bit|gt(Fine|Coarse)(_(color|\w+Ids))?")
+_IMAGES = frozenset({"image", "images", "img", "imgs"})
 _TRIED, _LARGEST = 5, 2**26
 _MOST_COLOURS, _FLAT_SHARE = 32, 0.9
 
@@ -55,8 +56,8 @@ def _example(source: IndexedSource, masks: Collection[int]) -> str:
 
 
 def _paired(source: IndexedSource) -> set[int]:
-    """The masks and depths that a dense score would pair with the other files. Where folders name both sides, such as
-    `images/` and `masks/`, their looks do not matter."""
+    """The masks and depths that a dense score would pair with the other files. Beside a folder that is called
+    `images/`, their looks do not matter. Elsewhere they do: `input/` and `target/` may both hold photographs."""
     found: set[int] = set()
     for wanted, hint in _MAY_BE_PAIRED.items():
         hinted = sum(bool(hint.search(name)) for name in source.index.names())
@@ -65,9 +66,11 @@ def _paired(source: IndexedSource) -> set[int]:
         matched = pairing.match_within(dict(enumerate(source.index.names())), wanted)
         if not matched.pairs or len(matched.pairs) < len(matched.masks):
             continue
-        roles = tuple(pairing.folder_role(source.index.name(number)) for number in min(matched.pairs.items()))
+        image, mask = map(source.index.name, min(matched.pairs.items()))
+        is_named = pairing.folder_role(mask) == wanted and pairing.folder_role(image) == "image"
+        is_named = is_named and not _IMAGES.isdisjoint(pairing.words(image.rpartition("/")[0]))
         looks = _look_like_masks if wanted == "mask" else _look_like_depths
-        if roles == ("image", wanted) or looks(source, list(matched.pairs.values())):
+        if is_named or looks(source, list(matched.pairs.values())):
             found.update(matched.pairs.values(), matched.masks)
     return found
 

@@ -22,6 +22,7 @@ _DEPTH_WORD = re.compile(r"depths?|depthmaps?")
 _SECOND_CHOICE = frozenset({"color", "colour", "colored", "coloured", "rgb", "vis", "viz", "visualization", "preview"})
 _SECOND_CHOICE |= {"instance", "instances", "object", "panoptic", "overlay"}
 _FILLER = FILLER | _SECOND_CHOICE | {"colors", "dir", "id", "ids", "index", "png", "jpg", "tif", "npy", "sync"}
+_FILLER |= {"of", "simple", "cp"}  # ImageJ's `Mask of 1`, ilastik's `1_Simple Segmentation`, Cellpose's `1_cp_masks`.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")
 _JOINED = re.compile(r"(?<![a-z])(train|val|test)(annot|masks?|labels?|images?)(?![a-z])", re.IGNORECASE)
 _PREFIX, _SUFFIX = re.compile(r"^[^\W\d_]+[ _.-]"), re.compile(r"[ _.-][^\W\d_]+$")
@@ -193,7 +194,12 @@ def _cut(names: Names) -> Names:
 
 
 def _is_nested(image: str, mask: str) -> bool:
-    fewer, more = sorted((set(_folders(_folder(name))) for name in (image, mask)), key=len)
+    """Whether one has all the folders of the other, but for two that stand side by side and are named for each."""
+    sides = [_folder(name).split("/") for name in (image, mask)]
+    fork = next((i for i, (a, b) in enumerate(zip(*sides, strict=False)) if a != b), None)
+    if fork is not None and role(sides[0][fork]) == "image" and role(sides[1][fork]) in ("mask", "depth"):
+        sides = [own[fork + 1 :] for own in sides]
+    fewer, more = sorted((set(_folders("/".join(own))) for own in sides), key=len)
     return fewer <= more
 
 

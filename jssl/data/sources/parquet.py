@@ -88,11 +88,15 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
                 raise UsageError(f"{path} has other columns than {paths[0]}. Give them as separate sources.")
             others = [field.name for field in schema if not _holds_files(field.type)]
             builder.extra["columns"] |= dict.fromkeys(others)
-            flags = tables.named_flags(others, config.label_column, path)
-            label_column = None if flags else choose_label(schema.names, config.label_column, path)
+            named = tables.named_flags(others, config.label_column, path)
+            label_column = None if named else choose_label(schema.names, config.label_column, path)
             if not (label_column or shard):  # The first file settles it for all.
-                found = _flags(file, others, flags, path, builder)
+                found = named or _find_flags(file, others)
             flags = [] if label_column else [name for name in found if name in others]
+            if flags and not tables.confirm_flags(flags, _cells(file, flags), config.label_column, path, builder.notes):
+                found = flags = []
+                builder.forget_lists()
+                del builder.notes[:-1]  # Earlier files said otherwise.
             marks = _cells(file, flags)
             names = _class_names(schema, label_column)
             labels = iter(file.read([label_column]).column(0).to_pylist() if label_column else ())
@@ -114,19 +118,20 @@ def _build(paths: Sequence[Path], config: DataConfig, builder: IndexBuilder) -> 
 
 
 def _cells(file: Any, names: list[str]) -> Iterator[tuple[str, ...]]:
+    def texts(column: Any) -> Iterator[str]:
+        # Python's times have no nanoseconds, which pandas writes.
+        is_time = optional("pyarrow.types", "Reading Parquet").is_temporal(column.type)
+        return map(tables.cell_text, (column.cast("string") if is_time else column).to_pylist())
+
     for batch in file.iter_batches(1024, columns=names) if names else ():
-        yield from zip(*(map(tables.cell_text, batch.column(name).to_pylist()) for name in names), strict=True)
+        yield from zip(*(texts(batch.column(name)) for name in names), strict=True)
 
 
-def _flags(file: Any, others: list[str], named: list[str], path: Path, builder: IndexBuilder) -> list[str]:
-    """The 0/1 columns that stand for a class each."""
-    rows = list(itertools.islice(_cells(file, named or others), _HEAD_ROWS))
-    head = dict(zip(named or others, zip(*rows, strict=True), strict=False))
-    if named:
-        tables.require_flags(head, path)
-    flags = named or tables.find_flags(head)
-    builder.notes += [tables.flags_note(flags)] if flags else []
-    return flags
+def _find_flags(file: Any, others: list[str]) -> list[str]:
+    types = optional("pyarrow.types", "Reading Parquet")
+    names = [field.name for field in file.schema_arrow if field.name in others and not types.is_nested(field.type)]
+    rows = itertools.islice(_cells(file, names), _HEAD_ROWS)
+    return tables.find_flags(dict(zip(names, zip(*rows, strict=True), strict=False)))
 
 
 def _holds_files(kind: Any) -> bool:

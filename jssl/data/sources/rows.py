@@ -1,6 +1,8 @@
 """Splits the lines of a list into cells, and finds the files that cells name."""
 
 import csv
+import itertools
+import json
 import os
 import re
 import unicodedata
@@ -8,11 +10,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jssl.data.sources.folder import Media, locate
+from jssl.data.sources.tables import UNKNOWN, cell_text
 
 # Ways to split a line, beside the delimiters of CSV. SPACE splits after the path, and WORDS at every space.
 _WHOLE_LINE, _COLONS, SPACE, WORDS = "line", "::", "space", "words"
 _DELIMITERS = (",", ";", "\t", "|")
 SPLITS = (*_DELIMITERS, _WHOLE_LINE, _COLONS, SPACE, WORDS)
+JSON, JSON_SUFFIXES = "json", ("jsonl", "ndjson")
+HEAD_LINES = 200  # They settle how a list is read.
 _PADDING = " \t\r\n\ufeff\u00a0\u200b\x1a"
 
 
@@ -22,6 +27,8 @@ def filled(lines: Iterable[str], also: str = "") -> Iterator[str]:
 
 
 def split_rows(lines: Iterable[str], split: str, root: Path, media: Media, unclosed: list[str]) -> Iterator[list[str]]:
+    if split == JSON:
+        return _json_rows(lines)
     if split in _DELIMITERS:
         records = _records(lines, split, root, unclosed)
         return csv.reader(filled(records, '"'), delimiter=split, skipinitialspace=True)
@@ -35,6 +42,22 @@ def split_rows(lines: Iterable[str], split: str, root: Path, media: Media, unclo
     endings = "|".join(media.suffixes)
     pattern = re.compile(rf'(?:["“](.*?)["”]|(.*\.(?:{endings})))(?:\s+(.*))?', re.IGNORECASE)
     return (_split_after_path(line, pattern) for line in lines)
+
+
+def _json_rows(lines: Iterable[str]) -> Iterator[list[str]]:
+    """An object on each line. The keys of the first ones make the header. Raises csv.Error."""
+
+    def parse(line: str) -> dict[str, object]:
+        try:
+            return {**json.loads(line)}
+        except (ValueError, TypeError) as error:
+            raise csv.Error(f"the line {line.strip()[:200]!a} is no JSON object") from error
+
+    objects = map(parse, lines)
+    head = list(itertools.islice(objects, HEAD_LINES))
+    yield (keys := list(dict.fromkeys(itertools.chain(*head))))
+    for own in itertools.chain(head, objects):
+        yield [UNKNOWN[0] if own.get(key) is None else cell_text(own[key]) for key in keys]
 
 
 def _records(lines: Iterable[str], delimiter: str, root: Path, unclosed: list[str]) -> Iterator[str]:
