@@ -1,5 +1,5 @@
 """Adapts dinov2-small whole and with LoRA, on the same images, steps and heads, and prints the table of
-docs/adapting.md. Each run takes 4 to 5 minutes of one CPU core.
+docs/adapting.md. Each run takes 5 to 6 minutes of one CPU core.
 
 python benchmarks/lora.py --photos=FOLDER [--runs=whole:5e-5,lora:5e-4,lora:1.5e-3] [--seed=0]
 
