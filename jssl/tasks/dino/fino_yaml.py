@@ -104,7 +104,7 @@ def _cells(flat: Flat, note: Note) -> Flat:
         return flat
     require(kind == "hpa", f"{key} is {kind!r}, but the reference takes only hpa or null.")
     note([key], NOT_HONOURED)
-    statistics = [name for name in ("crops.rgb_mean", "crops.rgb_std") if name in flat]
+    statistics: list[str] = [name for name in ("crops.rgb_mean", "crops.rgb_std") if name in flat]
     note(statistics, "ignored, as the reference ignores them")
     flat = {name: value for name, value in flat.items() if name not in statistics}
     return {"crops.color": "bands", "data.channels": flat.pop("student.in_chans", None)} | flat

@@ -6,7 +6,7 @@ G groups of B images, C = 2B global crops in a group (view by view), N images in
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,11 @@ from jssl.tasks.dino.guide_config import GuideConfig
 from jssl.tasks.dino.method import key_for
 from jssl.trees import Tree
 
-_ACTIVATIONS = {"none": jnp.asarray, "sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh}
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "none": jnp.asarray,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+}
 _DIGIT = 1024  # Statistics reach `update` as float32 means over the devices, which keep only small numbers whole.
 
 

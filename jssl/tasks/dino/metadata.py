@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from jssl.config import schema
 from jssl.data import Dataset, fields
 from jssl.data.fields import Cells, Field, Kind
 from jssl.data.sources.base import find_column
@@ -129,7 +130,7 @@ def _with_bounds(guide: Guide) -> Guide:
         f"Its numbers would be scaled from {bounds['output_min']} to {bounds['output_max']}. Put output_min below "
         "output_max.",
     )
-    return Guide(dataclasses.replace(guide.config, **bounds), guide.fields)
+    return Guide(schema.replace(guide.config, bounds), guide.fields)
 
 
 def _describe(guide: Guide, n_images: int | None) -> str:
