@@ -4,7 +4,7 @@ python -m benchmarks.learning --photos=FOLDER [--rows=fashion,scratch,distil,ada
 
 FOLDER holds train.parquet and val.parquet: 10,000 and 2,000 images of CIFAR-10. Without it, only `fashion` runs.
 Further --config.KEY=VALUE flags go to every run. Each result is exported and loaded by transformers or timm, which the
-`peers` extra installs.
+`peers` extra installs. The curves on the photographs go to learning.svg in --workdir.
 """
 
 import argparse
@@ -23,6 +23,8 @@ import numpy as np
 
 import jssl
 from jssl import data
+from jssl.report import charts
+from jssl.report.curves import Curve
 from jssl.report.history import read_rows
 from jssl.weights import open_weights
 from jssl.weights.export import export
@@ -43,6 +45,7 @@ ROWS = {
     "adapt": Row(0.5, {"student.init": TEACHER}),
     "adapt_without_koleo": Row(0.5, {"student.init": TEACHER, "dino.koleo_loss_weight": 0}),
 }
+COLOURS = {"adapt": "#0072b2", "distil": "#d55e00", "scratch": "#009e73", "pixels": "#777777"}
 COLUMNS = "Row", "Seed", "Hours", "Took", "CPU-s", "Steps", "k-NN", "Pixels", "Teacher", "ln K − DINO loss", "Gap"
 
 
@@ -82,6 +85,34 @@ def feature_gap(run: Path, images: str, format: str) -> float:
     return float(np.abs(np.concatenate([cls[:, None], storage, patches], 1) - theirs).max())
 
 
+def draw_curves(workdir: Path) -> None:
+    """Of every run on the photographs that the folder holds."""
+    sources = []
+    for run in sorted(run for name in COLOURS for run in workdir.glob(f"{name}-*")):
+        scores = [row for row in read_rows(run) if "knn_top1" in row]
+        for label, key in (run.name.partition("-")[0], "knn_top1"), ("pixels", "knn_top1_pixels"):
+            sources.append(charts.Source(label, 0, curve := Curve()))
+            for row in scores:
+                curve.add(round(100 * row["step"] / scores[-1]["step"]), row[key])
+    if not sources:
+        return
+    chart = charts.draw("", "", sources, range(100), [])
+    parts = [
+        '<rect width="400" height="190" fill="white"/><text x="110" y="183">20-NN accuracy, by % of the steps</text>'
+    ]
+    parts += [f'<text x="{x}" y="164" text-anchor="middle">{text}</text>' for x, text in chart.x_ticks]
+    for y, text in chart.y_ticks:
+        parts += [f'<path d="M{charts.LEFT} {y}H{charts.RIGHT}" stroke="#ddd"/><text x="30" y="{y + 3}">{text}</text>']
+    for line in {line.path: line for line in chart.lines}.values():
+        parts += [f'<polyline points="{line.path}" fill="none" stroke="{COLOURS[line.label]}"/>']
+    for label, (x, y, _) in {line.label: line.dots[-1] for line in chart.lines}.items():
+        parts += [f'<text x="{x + 5}" y="{y + 3}" fill="{COLOURS[label]}">{label}</text>']
+    frame = (
+        'xmlns="http://www.w3.org/2000/svg" width="640" viewBox="0 0 400 190" font-family="sans-serif" font-size="9"'
+    )
+    (workdir / "learning.svg").write_text("\n".join([f"<svg {frame}>", *parts, "</svg>\n"]))
+
+
 def _cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
@@ -100,6 +131,7 @@ def main() -> None:
         for seed in map(int, args.seeds.split(",")) if args.photos or name == "fashion" else ():
             cells = measure(name, seed, args.photos, args.workdir / f"{name}-{seed}", flags)
             print("|", " | ".join(map(str, cells)), "|", flush=True)
+    draw_curves(args.workdir)
 
 
 if __name__ == "__main__":
