@@ -64,7 +64,7 @@ def measure(task: str, folder: Path, images: Path) -> None:
         jssl.train(config, workdir=folder / task)
     # getrusage would give the parent's peak, which a child inherits.
     (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(json.dumps([*seconds, int(peak) / 1024]))
+    print(json.dumps([seconds[-1], int(peak) / 1024]))
 
 
 def configured(task: str, folder: Path) -> ConfigDict:
@@ -88,15 +88,16 @@ def main() -> None:
         for task in args.tasks:
             write_set(folder / f"{task}-train", 10, task == "depth")
             jssl.train(configured(task, folder), workdir=folder / task)
-            found = []
-            for count in args.images, 10 * args.images:
-                images = write_set(folder / f"{task}-{count}", count, task == "depth")
+            counts, found = (args.images, 10 * args.images), []
+            sets = [write_set(folder / f"{task}-{count}", count, task == "depth") for count in counts]
+            # The first process only fills the cache of compiled programs, whose making would hide any growth.
+            for images in sets[0], *sets:
                 command = [sys.executable, "-m", __spec__.name, "--tasks", task, "--measure", folder, images]
                 output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
                 found.append(json.loads(output.splitlines()[-1]))
-                line = "{}, {:,} images: {:.1f} CPU-seconds with compilation, then {:.2f}; peak memory {:.0f} MiB"
-                print(line.format(task, count, *found[-1]), flush=True)
-            _, longer, larger = np.divide(found[1], found[0])
+            for count, (seconds, memory) in zip(counts, found[1:], strict=True):
+                print(f"{task}, {count:,} images: {seconds:.2f} CPU-seconds, and {memory:.0f} MiB at the peak")
+            longer, larger = np.divide(found[2], found[1])
             print(f"{task}: {longer:.1f} times the time, and {larger:.2f} times the memory", flush=True)
             failed |= longer > MOST_TIME or larger > MOST_MEMORY
     if failed:

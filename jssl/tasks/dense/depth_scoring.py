@@ -68,7 +68,7 @@ class DepthScorer(Scorer):
                 canvases[index] = centred(self._size(truth.shape), self.patch)[0]
                 remedy = "Shrink the images with evaluation.resize_size, or cut them up with data.window_size."
                 tokens.require_fit(canvases[index], f"{key}: {dataset.name(index)} is encoded at", remedy)
-                measured, in_range = measured + np.count_nonzero(truth), in_range + self._in_range(truth).sum()
+                measured, in_range = measured + int((truth > 0).sum()), in_range + int(self._in_range(truth).sum())
                 unscored += not self.valid(truth).any()
         limits = f"between {config.depth.min_depth:g} and {config.depth.max_depth:g} m"
         require(unscored < len(canvases), f"{key} has no readable depth {limits} to score. {_CHECK_RANGE}")

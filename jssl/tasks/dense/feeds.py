@@ -69,12 +69,12 @@ class CropFeed(data.SampleFeed):
         return self.first_readable(group, balanced, self.dataset.sample)
 
     def on_device(self, group: Group) -> Group:
-        values = type(self).recolour(group["images"], group["colour"], self.pixels)
+        values = self.recolour(group["images"], group["colour"], self.pixels)
         return group | {"images": normalised(self.pixels, group["images"], group["box"], values)}
 
 
 class SegmentFeed(CropFeed):
-    recolour = colours.for_segmentation
+    recolour = staticmethod(colours.for_segmentation)
 
     def __init__(
         self, dataset: data.Dataset | None, tokens: Tokens, config: SegmentConfig, outputs: np.ndarray
@@ -86,7 +86,7 @@ class SegmentFeed(CropFeed):
 
     def crop(self, image: np.ndarray, truth: np.ndarray, rng: np.random.Generator) -> Row:
         settings = self.settings
-        size = geometry.short_side_to(*truth.shape, max(int(self.side * rng.uniform(*SCALES)), 1))
+        size = geometry.short_side_to(truth.shape[0], truth.shape[1], max(int(self.side * rng.uniform(*SCALES)), 1))
         # Only the crop is ever resized: these say which row and column of the mask each resized one reads.
         rows, columns = (
             resize_nearest(np.arange(n)[:, None], m, 1)[:, 0] for n, m in zip(truth.shape, size, strict=True)
@@ -112,7 +112,7 @@ class SegmentFeed(CropFeed):
 
 
 class DepthFeed(CropFeed):
-    recolour = colours.for_depth
+    recolour = staticmethod(colours.for_depth)
 
     def __init__(self, dataset: data.Dataset | None, tokens: Tokens, config: DepthConfig) -> None:
         assert config.evaluation.crop
@@ -123,7 +123,7 @@ class DepthFeed(CropFeed):
     def crop(self, image: np.ndarray, truth: np.ndarray, rng: np.random.Generator) -> Row:
         settings = self.settings
         if self.resize_size:
-            size = geometry.short_side_to(*truth.shape, self.resize_size)
+            size = geometry.short_side_to(truth.shape[0], truth.shape[1], self.resize_size)
             image, truth = geometry.resize_bilinear(image, size, self.pixels.nodata), resize_nearest(truth, *size)
         if settings.nyu_crops:
             inside = nyu_part(truth.shape, _NYU_INSIDE)

@@ -33,7 +33,7 @@ class Axis(NamedTuple):
         of_window = of_source[..., None] * covers / covers.sum(-1, keepdims=True)
         token, of_token = _taps(tokens, self.window, within)
         matrix = np.zeros((len(at), len(self.starts), tokens), np.float32)
-        pixel, _, window, _ = np.indices(token.shape, sparse=True)
+        pixel, window = np.arange(len(at))[:, None, None, None], np.arange(len(self.starts))[:, None]
         np.add.at(matrix, (pixel, window, token), of_window[..., None] * of_token)
         return matrix.reshape(len(at), -1)
 
