@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -73,11 +74,21 @@ class PatchKnn:
     settings: PatchKnnSettings
     side: int
     stride: int
+    width: int
     batch_size: int
     data_config: data.DataConfig
     name: str  # Begins the names of its pictures and tables.
     # A way to keep a pass's batches, from all that they depend on but the encoder.
     through: Callable[[tuple[str, str]], Through] = lambda what: features.directly
+
+    def __post_init__(self) -> None:
+        train, memory = self.sets.train.dataset, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        needed = 2 * 4 * len(train) * self.share * (self.width + len(train.classes))  # It is copied as it is joined.
+        require(
+            needed <= memory,
+            f"A bank of {len(train) * self.share:,} patches needs {needed / 2**30:.1f} GiB in each process, and this "
+            f"machine has {memory / 2**30:.1f}. Lower patch_knn.bank_size.",
+        )
 
     @functools.cached_property
     def protocol(self) -> str:

@@ -51,10 +51,11 @@ def read(folder: Path, frames: int = FRAMES) -> list[Series]:
             found.append(Series(name, _NOTES[name], [_frame(path, "")], 1))
     for place in sorted(path for path in folder.glob("pictures/*") if path.is_dir())[:MOST_SERIES]:
         paths = sorted(place.glob("*.png"), key=lambda path: (len(path.stem), path.stem))
-        count = 2 if (is_wide := place.name.endswith(_SIDE_BY_SIDE)) else frames
+        kind = place.name.removesuffix("-eval")  # The mark of pictures that `mode=eval` has drawn.
+        count = 2 if (is_wide := kind.endswith(_SIDE_BY_SIDE)) else frames
         chosen = sorted({round(i * (len(paths) - 1) / (count - 1)) for i in range(count)}) if paths else []
         shown = [_frame(paths[i], f"step {int(x):,}" if (x := paths[i].stem).isdecimal() else x) for i in chosen]
-        note = next((text for name, text in _NOTES.items() if place.name.endswith(name) and name not in SINGLE), "")
+        note = next((text for name, text in _NOTES.items() if kind.endswith(name) and name not in SINGLE), "")
         if shown:
             found.append(Series(place.name, note, shown, len(paths), is_wide))
     return sorted(found, key=lambda series: (not series.is_wide, series.name.endswith("neighbours")))

@@ -38,6 +38,7 @@ NOTES = {
     "rmse": "Root mean squared error of depth, in metres. Lower is better.",
     "map": "Mean average precision, in percent.",
     "top1": "Accuracy, in percent.",
+    "patch_knn_pixel_accuracy": "The labelled pixels that patch k-NN gets right, in percent.",
     "knn_balanced_accuracy": "The mean of the classes' k-NN accuracies, in percent.",
     "balanced_accuracy": "The mean of the classes' accuracies, in percent.",
     "total_loss": "What training minimises.",
@@ -77,8 +78,10 @@ def build(runs: Sequence[History]) -> list[Section]:
     for index, run in enumerate(runs):
         for metric in run.curves:
             # Scores that have nothing to draw are in the table of the latest evaluation.
-            is_flat_score = metric in run.scores and all(
-                r.curves[metric].is_constant for r in runs if metric in r.curves
+            is_flat_score = (
+                metric in run.scores
+                and not _is_compared(run, metric)
+                and all(r.curves[metric].is_constant for r in runs if metric in r.curves)
             )
             if baseline := _BASELINES.get(metric.rpartition("/")[2]):
                 found[LEARNING][baseline[0]].append((index, metric))
@@ -106,10 +109,13 @@ def build(runs: Sequence[History]) -> list[Section]:
     return sections
 
 
+def _is_compared(run: History, metric: str) -> bool:
+    return any(f"{metric}_{kind}" in run.curves for kind in BASELINES)
+
+
 def _label(runs: Sequence[History], index: int, metric: str, name: str = "") -> str:
     prefix, _, last = metric.rpartition("/")
-    is_compared = any(f"{metric}_{kind}" in runs[index].curves for kind in BASELINES)
-    role = _BASELINES[last][1] if last in _BASELINES else "encoder" * is_compared
+    role = _BASELINES[last][1] if last in _BASELINES else "encoder" * _is_compared(runs[index], metric)
     parts = runs[index].name if len(runs) > 1 else "", prefix, name, role
     return " · ".join(filter(None, parts))
 

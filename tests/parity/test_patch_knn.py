@@ -83,6 +83,7 @@ def test_the_whole_protocol_from_files(read, case, devices, tmp_path):
         settings=settings,
         side=meta["grid"] * patch,
         stride=patch,
+        width=meta["width"],
         batch_size=3,
         data_config=config,
         name=case,

@@ -144,6 +144,7 @@ def test_a_class_that_the_bank_lacks_scores_0_with_a_warning(boxes, tmp_path):
     [
         ({"patch_knn.k": 0}, "patch_knn.k is 0"),
         ({"patch_knn.bank_size": 0}, "must be positive"),
+        ({"patch_knn.bank_size": 10**12, "evaluation.crop_size": 2**18}, "Lower patch_knn.bank_size"),
         ({"evaluation.resize_size": 32}, "squeezes whole images"),
         ({"few_shot.k_or_percent": 1}, "max_train_images"),
         ({"evaluation.train_path": "", "evaluation.val_path": ""}, "evaluation.train_path is not set"),

@@ -50,7 +50,7 @@ def test_decay_is_worse_for_patches_while_cls_is_within_noise_even_after_a_resum
     assert heading in (tmp_path / "train.log").read_text().rpartition("Finished at step 8")[2].splitlines()[1]
     page = Page(tmp_path / "report.html")
     assert page.text.index(heading) < page.text.index("total_loss") and {"class": "card status bad"} in page.all("div")
-    assert [name for name in page.charts if "patch_knn" in name] == ["patch_knn_miou", "patch_knn_pixel_accuracy"]
+    assert page.charts[:2] == ["knn_top1", "patch_knn_miou"] and not [x for x in page.charts if x.endswith("_low")]
     assert json.loads((tmp_path / "checkpoints" / "best.json").read_text())["patch_knn_miou"]["step"] == 0
     at_start = [float(row["iou_at_start"]) for row in table(tmp_path, "patch_knn_classes")]
     assert np.mean(at_start) == pytest.approx(found.patches.scores[0], abs=0.01)

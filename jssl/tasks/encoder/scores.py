@@ -65,15 +65,17 @@ def added(
         if images.masked_sets:
             evaluation, stride = config.evaluation, spec.backbone.stride
             side = evaluation.dense_crop_size or evaluation.crop_size or min(spec.crop_size, patch_sets.SIDE)
+            mark = "-eval" * (config.mode == "eval")  # It may score other data, so the run's own pictures stay.
             protocol = patch_knn.PatchKnn(
                 predictor=results.predictor(results.patches, unit, spec, compute),
                 sets=images.masked_sets,
                 settings=config.patch_knn,
                 side=patch_sets.whole_patches(side, stride),
                 stride=stride,
+                width=spec.backbone.width,
                 batch_size=min(evaluation.batch_size, patch_knn.BATCH),
                 data_config=config.data,
-                name=prefix.replace("/", "_") + PATCH_KNN,
+                name=prefix.replace("/", "_") + PATCH_KNN + mark,
             )
             evaluators[prefix + PATCH_KNN] = functools.partial(_of_patches, protocol, prefix, config)
     hooks = dataclasses.replace(task.hooks, prepare=prepare)

@@ -86,6 +86,7 @@ def score(sets: MaskedSets, side: int, name: str, scored: Scored[PatchKnnConfig]
         settings=config.patch_knn,
         side=side,
         stride=encoder.spec.backbone.stride,
+        width=encoder.spec.backbone.width,
         batch_size=config.evaluation.batch_size,
         data_config=config.data,
         name=f"{name}_{config.task}".lstrip("_"),
