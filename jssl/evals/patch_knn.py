@@ -105,7 +105,7 @@ class PatchKnn:
         """Draws the picture and writes the table of classes, with the results `at_start` beside this step's."""
         train, val = self.sets
         found = self._collect(train, "bank", functools.partial(self._bank_batches, run))
-        is_used = found["labels"].any(-1)
+        is_used, n_read = found["labels"].any(-1), len(found["indices"])
         bank = Bank(found.pop("features")[is_used], found.pop("labels")[is_used])
         require(
             len(bank.x_MD),
@@ -113,7 +113,7 @@ class PatchKnn:
             "masks.ignore, or raise evaluation.crop_size so that a patch covers less of an image.",
         )
         message = "Patch k-NN at %d pixels: a bank of %s patches from %s images, k = %d, temperature %g, seed %d."
-        sizes, own = (f"{len(bank.x_MD):,}", f"{len(is_used):,}"), self.settings
+        sizes, own = (f"{len(bank.x_MD):,}", f"{n_read:,}"), self.settings
         logger.info(message, self.side, *sizes, own.k, own.temperature, own.seed)
 
         shown: dict[int, np.ndarray] = {}
@@ -129,7 +129,7 @@ class PatchKnn:
             metrics |= dict(zip(verdict.interval_names(verdict.PATCHES), paired.interval(results), strict=True))
         metrics |= {"patch_knn_pixel_accuracy": overlap.pixel_accuracy(counts_3C), "patch_knn_val_images": n_images}
         metrics["patch_knn_bank_patches"] = len(bank.x_MD)
-        if unreadable := len(train.dataset) + len(val.dataset) - len(is_used) - n_images:
+        if unreadable := len(train.dataset) + len(val.dataset) - n_read - n_images:
             metrics["patch_knn_unreadable"] = unreadable
         return Segmented(metrics, results, int((~found["is_finite"]).sum() + (~scored["is_finite"]).sum()))
 

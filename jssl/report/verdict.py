@@ -30,7 +30,7 @@ Rows = Sequence[Mapping[str, Any]]
 class _Score(NamedTuple):
     features: str
     title: str
-    count: str  # The metric that counts its images.
+    counter: str  # The metric that counts its images.
 
 
 SCORES = {
@@ -232,7 +232,7 @@ class _Series(NamedTuple):
 
 def _count_name(metric: str) -> str:
     name = metric.rpartition("/")[2]
-    return metric.removesuffix(name) + SCORES[name].count
+    return metric.removesuffix(name) + SCORES[name].counter
 
 
 def judged_metrics(row: Mapping[str, Any]) -> list[str]:

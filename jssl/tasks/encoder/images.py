@@ -68,8 +68,8 @@ class Images:
     @property
     def n_scored(self) -> int:
         """The images that one evaluation encodes."""
-        pairs = (*self.knn_sets.values(), *filter(None, [self.masked_sets]))
-        return sum(len(sets.train.indices) + len(sets.val.indices) for sets in pairs)
+        labelled = sum(len(sets.train.indices) + len(sets.val.indices) for sets in self.knn_sets.values())
+        return labelled + sum(len(images.dataset) for images in self.masked_sets or ())
 
     def as_inputs(self, config: C, pixels: data.PixelInfo, build: Callable[[C, Compute, int], Task]) -> Inputs[C]:
         """`pixels` has the statistics that the run is to use."""
