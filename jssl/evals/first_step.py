@@ -26,13 +26,13 @@ class FirstStep(NamedTuple):
     step: int
     metric: str
     protocol: str  # From `digest`: of the images and settings, without which two scores cannot be compared.
+    is_training: bool = True  # `mode=eval` keeps nothing, and may score other images.
 
     def compare(self, run: Evaluation, results: PerImage) -> Metrics:
         """What the verdict needs in this step's row. All processes call it together."""
-        step = int(run.state.step)
-        return cluster.on_first_process(
-            lambda: self._save(run.folder, results) if step == self.step else self._pair(run.folder, results)
-        )
+        if int(run.state.step) != self.step:
+            return cluster.on_first_process(lambda: self._pair(run.folder, results))
+        return cluster.on_first_process(lambda: self._save(run.folder, results)) if self.is_training else {}
 
     def read(self, folder: Path) -> PerImage | None:
         """None if the file is missing or damaged. Results of another protocol hold no images."""
@@ -66,7 +66,7 @@ class FirstStep(NamedTuple):
         return {}
 
     def _pair(self, folder: Path, results: PerImage) -> Metrics:
-        if (first := self.read(folder)) is None:
+        if (first := self.read(folder)) is None or not (len(first.indices_N) or self.is_training):
             return {}
         if not len(first.indices_N):
             message = "The images or settings of %s have changed since step %d, so it gets no verdict."

@@ -95,16 +95,13 @@ def _of_cls(
     for kind, baseline in baselines_of(run).items():
         metrics[f"{metric}_{kind}"] = baseline.value
         metrics |= first_step.as_metrics(metric, kind, paired.difference(baseline.results, own))
-    if config.mode != "train":
-        return metrics
     images = (x for labelled in (sets.train, sets.val) for x in (labelled.dataset.fingerprint, labelled.indices))
     protocol = first_step.digest(*images, spec.resize_size, spec.crop_size)
-    return metrics | FirstStep(config.train.start, metric, protocol).compare(run, own)
+    return metrics | FirstStep(config.train.start, metric, protocol, config.mode == "train").compare(run, own)
 
 
 def _of_patches(protocol: patch_knn.PatchKnn, prefix: str, config: EncoderConfig, run: Evaluation) -> Metrics:
-    first, is_training = FirstStep(config.train.start, prefix + PATCHES, protocol.protocol), config.mode == "train"
-    is_later = is_training and int(run.state.step) > first.step and jax.process_index() == 0
+    first = FirstStep(config.train.start, prefix + PATCHES, protocol.protocol, config.mode == "train")
+    is_later = int(run.state.step) > first.step and jax.process_index() == 0
     found = protocol.evaluate(run, first.read(run.folder) if is_later else None)
-    metrics = {prefix + name: value for name, value in found.metrics.items()}
-    return metrics | first.compare(run, found.results) if is_training else metrics
+    return {prefix + name: value for name, value in found.metrics.items()} | first.compare(run, found.results)
