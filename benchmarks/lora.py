@@ -1,7 +1,7 @@
 """Adapts dinov2-small whole and with LoRA, on the same images, steps and heads, and prints the table of
 docs/adapting.md. Each run takes 5 to 6 minutes of one CPU core.
 
-python benchmarks/lora.py --photos=FOLDER [--runs=whole:5e-5,lora:5e-4,lora:1.5e-3] [--seed=0]
+python benchmarks/lora.py --photos=FOLDER [--runs=whole:5e-5,lora:5e-4,lora:1.5e-3,lora:4.5e-3] [--seed=0]
 
 FOLDER holds train.parquet and val.parquet: 10,000 and 2,000 images of CIFAR-10. A run is a kind and a peak rate.
 """
@@ -47,7 +47,9 @@ def measure(config: ConfigDict, folder: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photos", type=Path, required=True)
-    parser.add_argument("--runs", default="whole:5e-5,lora:5e-4,lora:1.5e-3", help=f"kinds: {', '.join(KINDS)}")
+    parser.add_argument(
+        "--runs", default="whole:5e-5,lora:5e-4,lora:1.5e-3,lora:4.5e-3", help=f"kinds: {', '.join(KINDS)}"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workdir", type=Path, default=Path("runs/lora"))
     args = parser.parse_args()
