@@ -99,7 +99,7 @@ def _unlisted_outputs(workdir: Path) -> list[Path]:
     series = [list(folder.iterdir()) for folder in workdir.glob("pictures/*") if folder.is_dir()]
     names = {f"{step}.png" for step in steps}
     drawn = [path for paths in series if {path.name for path in paths} <= names for path in paths]
-    return drawn + list(workdir.glob("results/*.csv")) * bool(steps)
+    return drawn + [*workdir.glob("results/*.csv"), *workdir.glob("results/first_step-*.npz")] * bool(steps)
 
 
 @contextlib.contextmanager
