@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 _TIMED_SHARE, _MOST_TIMED_SECONDS = 0.04, 120.0  # Of the time that is left.
 _LEAST_SHARE = 0.1  # Of the hours, which goes to steps even if the rest takes them all.
-_MOST_STEPS = 2**30 - 1
+_MOST_STEPS, _LONG = 2**30 - 1, 10**7
 _SAVE_SECONDS, _SAVED_BYTES_PER_SECOND = 0.5, 1e9  # Not timed: a save holds the steps up only briefly.
 
 
@@ -52,6 +52,10 @@ class Costs(NamedTuple):
         evaluations = times(config.evaluation.period) if config.evaluation.period else 0
         saves = max(times(config.checkpointing.period), evaluations) + times(config.checkpointing.export_period)
         return self.once + (steps - done) * self.step + evaluations * self.evaluation + saves * self.save
+
+    def of_another_step(self, config: RunConfig) -> float:
+        """With its part of the saves and evaluations that come every so many steps."""
+        return (self.of_run(config, 0, 2 * _LONG) - self.of_run(config, 0, _LONG)) / _LONG
 
 
 class Trial(NamedTuple):
@@ -108,7 +112,7 @@ def time_run(program: Program, run: Evaluation, deadline: float) -> Trial:
     costs = Costs(*cluster.exchange(own)[0])
     left = cluster.exchange(deadline - time.monotonic())[0]
     steps = fit(config, costs, done, left)
-    least = done or min(max(round(_LEAST_SHARE * 3600 * hours / costs.step), 1), _MOST_STEPS)
+    least = done or min(max(round(_LEAST_SHARE * 3600 * hours / costs.of_another_step(config)), 1), _MOST_STEPS)
     if steps < least:
         logger.warning(
             "train.hours=%g leaves too little time for steps, so the run will take longer. Raise it, or score less "

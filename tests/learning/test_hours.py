@@ -91,6 +91,13 @@ def test_hours_that_scoring_uses_up_get_a_warning_and_some_steps(tmp_path, clock
     assert "too little time" in (tmp_path / "train.log").read_text()
 
 
+def test_a_run_that_is_mostly_scoring_every_few_steps_still_ends_on_time(tmp_path, clock):
+    clock.step = 1.0
+    train(tmp_path, SETTINGS | {"evaluation.period": 2}, config=TOY)
+    assert 0.85 * 1800 < clock.now <= 1800
+    assert "too little time" not in (tmp_path / "train.log").read_text()
+
+
 def test_the_length_that_is_set_last_wins():
     def lengths(name, **settings):
         train = tasks.load_config(name, {f"train.{key}": str(x) for key, x in settings.items()})[1].train
