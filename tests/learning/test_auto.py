@@ -52,13 +52,12 @@ def test_few_images_of_many_bands_get_a_small_model_and_a_warning(bands):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("case", ["imagenet", "bands"])
-def test_both_plans_fit(case, bands, capsys):
-    settings, devices = (IMAGENET, ["--devices=h100:4x8"]) if case == "imagenet" else (bands, ["--memory-gib=6"])
-    cli.execute(["plan", "--config=auto", "--json", *devices, *(f"--config.{k}={v}" for k, v in settings.items())])
+def test_the_plan_for_few_images_of_many_bands_fits_a_small_gpu(bands, capsys):
+    """tests/planning/test_compiled.py has the plan for ImageNet."""
+    cli.execute(["plan", "--config=auto", "--json", "--memory-gib=6", *(f"--config.{k}={v}" for k, v in bands.items())])
     plan = json.loads(capsys.readouterr().out)
-    assert plan["fits"] and plan["estimated_run_seconds"] == pytest.approx(3600 * settings["train.hours"])
-    assert ("student.arch=vit_large" in " ".join(plan["choices"])) == (case == "imagenet")
+    assert plan["fits"] and plan["estimated_run_seconds"] == pytest.approx(3600 * bands["train.hours"])
+    assert "student.embed_dim=128" in " ".join(plan["choices"])
 
 
 def test_few_images_limit_the_model_but_not_its_input():

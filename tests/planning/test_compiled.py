@@ -17,6 +17,7 @@ from jssl.planning import cost, gpus, hlo, inputs, search
 from jssl.trainer import flops
 from jssl.trainer.compiler import GPU_OPTIONS
 from tests import support
+from tests.learning.test_auto import IMAGENET
 from tests.planning import counted
 
 pytestmark = pytest.mark.cuda
@@ -77,7 +78,13 @@ def test_the_setting_that_the_search_names_fits():
 
 @pytest.fixture(scope="module")
 def vitl():
-    return plan("--config=configs/vitl.py", "--devices=h100:4x8")
+    """At this scale `auto` is `vitl`, which test_auto.py checks key for key, so one compilation serves both."""
+    return plan("--config=auto", "--devices=h100:4x8", *(f"--config.{key}={x}" for key, x in IMAGENET.items()))
+
+
+def test_autos_plan_for_imagenet_fits_and_takes_its_hours(vitl):
+    assert vitl["fits"] and vitl["estimated_run_seconds"] == pytest.approx(3600 * IMAGENET["train.hours"])
+    assert "student.arch=vit_large" in " ".join(vitl["choices"])
 
 
 def test_vitl_compiles_for_32_h100s_with_cudnn_and_fits(vitl):
