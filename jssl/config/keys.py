@@ -51,7 +51,7 @@ def _comments(cls: type) -> dict[str, str]:
     """By field: the comment lines just above it, and the comment at its end."""
     source = textwrap.dedent(inspect.getsource(cls))
     tokens = [x for x in tokenize.generate_tokens(io.StringIO(source).readline) if x.type == tokenize.COMMENT]
-    texts = {token.start[0]: token.string.lstrip("# ") for token in tokens}
+    texts = {token.start[0]: token.string.lstrip("# ") for token in tokens if "# type:" not in token.string}
     alone = {token.start[0] for token in tokens if token.line.lstrip().startswith("#")}
     comments = {}
     for node in typing.cast(ast.ClassDef, ast.parse(source).body[0]).body:

@@ -136,6 +136,7 @@ def test_a_resolved_config_is_a_config(tmp_path, name):
 def test_every_key_has_a_meaning():
     found = [key for task in tasks.KINDS for key in keys.keys(tasks.find_kind(task).Config)]
     assert len(found) > 500 and not {key.path for key in found if not key.meaning}
+    assert not {key.path for key in found if "type: ignore" in key.meaning}
 
 
 def test_the_reference_page_is_up_to_date(capsys):
