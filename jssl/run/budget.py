@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 _TIMED_SHARE, _MOST_TIMED_SECONDS = 0.04, 120.0  # Of the time that is left.
 _LEAST_SHARE = 0.1  # Of the hours, which goes to steps even if the rest takes them all.
-_MOST_STEPS, _LONG = 2**30 - 1, 10**7
+_MOST_STEPS = 2**30 - 1
 _SAVE_SECONDS, _SAVED_BYTES_PER_SECOND = 0.5, 1e9  # Not timed: a save holds the steps up only briefly.
 
 
@@ -55,7 +55,8 @@ class Costs(NamedTuple):
 
     def of_another_step(self, config: RunConfig) -> float:
         """With its part of the saves and evaluations that come every so many steps."""
-        return (self.of_run(config, 0, 2 * _LONG) - self.of_run(config, 0, _LONG)) / _LONG
+        steps = 10**7  # Far above any fixed period. What a run pays once, or at shares of its length, cancels.
+        return (self.of_run(config, 0, 2 * steps) - self.of_run(config, 0, steps)) / steps
 
 
 class Trial(NamedTuple):
