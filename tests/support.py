@@ -21,9 +21,14 @@ ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.py")
 
 
+def overrides(settings):
+    """Flags. `settings` maps dotted keys to values."""
+    return [f"--config.{key}={value}" for key, value in settings.items()]
+
+
 def arguments(workdir, settings, config=TINY):
-    """A command line. `settings` maps dotted keys to values."""
-    return [f"--config={config}", f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in settings.items())]
+    """A command line."""
+    return [f"--config={config}", f"--workdir={workdir}", *overrides(settings)]
 
 
 def train(workdir, settings=None, *, config=TINY, devices=1):

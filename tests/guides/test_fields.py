@@ -16,7 +16,7 @@ from jssl.tasks.dino.metadata import Metadata
 from tests.guides.conftest import COLUMNS, write_list
 from tests.planning.counted import report
 from tests.recipes.support import load, program
-from tests.support import TINY
+from tests.support import TINY, overrides
 
 NAN = np.nan
 
@@ -155,7 +155,7 @@ def test_a_plan_counts_the_heads_with_the_data_or_without(listed, capsys, monkey
 
     monkeypatch.setattr("jssl.planning.gpus.topologies.get_topology_desc", refuse)
     guide = {"guides.site.hidden_dim": "[]", "guides.site.n_outputs": 7, "sigreg.use_loss": True, "student.depth": 1}
-    command = "plan", f"--config={TINY}", *(f"--config.{key}={value}" for key, value in guide.items())
+    command = "plan", f"--config={TINY}", *overrides(guide)
     with_data, without = (report(capsys, *command, f"--config.data.path={path}") for path in (listed, "absent.csv"))
     assert without["parameters"] - with_data["parameters"] == (16 + 1) * (7 - 3)
     assert without["input_problems"] and not with_data["input_problems"]

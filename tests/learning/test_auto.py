@@ -11,6 +11,7 @@ from jssl.run import resume
 from jssl.task import Devices
 from jssl.tasks.dino.auto import rules
 from tests.recipes.support import write_teacher
+from tests.support import overrides
 
 H100S = Devices(32, True, 989e12, 76 * 10**9)
 SMALL_GPU = Devices(1, True, None, 7 * 10**9)
@@ -54,7 +55,7 @@ def test_few_images_of_many_bands_get_a_small_model_and_a_warning(bands):
 @pytest.mark.cuda
 def test_the_plan_for_few_images_of_many_bands_fits_a_small_gpu(bands, capsys):
     """tests/planning/test_compiled.py has the plan for ImageNet."""
-    cli.execute(["plan", "--config=auto", "--json", "--memory-gib=6", *(f"--config.{k}={v}" for k, v in bands.items())])
+    cli.execute(["plan", "--config=auto", "--json", "--memory-gib=6", *overrides(bands)])
     plan = json.loads(capsys.readouterr().out)
     assert plan["fits"] and plan["estimated_run_seconds"] == pytest.approx(3600 * bands["train.hours"])
     assert "student.embed_dim=128" in " ".join(plan["choices"])

@@ -79,7 +79,7 @@ def test_the_setting_that_the_search_names_fits():
 @pytest.fixture(scope="module")
 def vitl():
     """At this scale `auto` is `vitl`, which test_auto.py checks key for key, so one compilation serves both."""
-    return plan("--config=auto", "--devices=h100:4x8", *(f"--config.{key}={x}" for key, x in IMAGENET.items()))
+    return plan("--config=auto", "--devices=h100:4x8", *support.overrides(IMAGENET))
 
 
 def test_autos_plan_for_imagenet_fits_and_takes_its_hours(vitl):

@@ -10,7 +10,7 @@ from jssl.evals.sets import Labelled
 from jssl.tasks import load_config
 from jssl.tasks.scoring import base
 from tests.scoring.conftest import save_set
-from tests.support import arguments
+from tests.support import arguments, overrides
 from tests.weights.support import fails, random_weights, saved, vit
 
 UNEVEN = Labelled("train", None, np.arange(111), "abcd", np.repeat([0, 1, 2, 3], [100, 8, 2, 1]))
@@ -120,6 +120,5 @@ def test_a_training_run_s_folder_is_left_alone(world, tmp_path):
 
 
 def test_there_is_no_step_to_plan(world, capsys):
-    overrides = [f"--config.{key}={value}" for key, value in world.settings().items()]
-    assert cli.main(["bench", "step", "--config=knn", *overrides]) == 2
+    assert cli.main(["bench", "step", "--config=knn", *overrides(world.settings())]) == 2
     assert "no training step" in capsys.readouterr().err
