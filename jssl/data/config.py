@@ -63,7 +63,9 @@ class DataConfig:
     planes: Planes = "middle"
     # The values of black and white in images of more than 8 bits, for an encoder of pictures. None: from a sample.
     value_range: tuple[float, float] | None = None
-    window_size: int | None = None  # The side of the windows that scenes and slides are cut into. None: whole images.
+    # The side of the windows that scenes and slides are cut into. None: whole images, and a slide or a large GeoTIFF
+    # is refused. 0: those too are taken whole.
+    window_size: int | None = None
     # The size of a window's pixels: in micrometres for slides, in the CRS's units for GeoTIFFs. 0: each file's own.
     # None: the same, but a classifying probe takes that of its encoder's training.
     pixel_size: float | None = None
@@ -94,7 +96,7 @@ class DataConfig:
         )
         size = self.window_size
         pixel = self.pixel_size
-        require(size is None or size >= 8, f"data.window_size is {size}, but must be 8 or more, or None.")
+        require(not size or size >= 8, f"data.window_size is {size}, but must be 8 or more, 0 or None.")
         require(not pixel or 0 < pixel < math.inf, f"data.pixel_size is {pixel}, but must be positive, 0 or None.")
         require(not pixel or size, "data.pixel_size is the scale of windows. Set data.window_size too, or neither.")
         for key, fraction in (("window_min_usable", self.window_min_usable), ("max_unreadable", self.max_unreadable)):

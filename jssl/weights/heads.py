@@ -51,8 +51,9 @@ class Reading:
 
     @classmethod
     def of_config(cls, config: data.DataConfig, pixels: data.PixelInfo, decodes_whole: bool) -> "Reading":
-        values = {key: getattr(config, key) for key in (*_DATA_KEYS, "window_size")}
-        return cls(pixels=pixels, decodes_whole=decodes_whole, pixel_size=config.pixel_size or None, **values)
+        values = {key: getattr(config, key) for key in _DATA_KEYS}
+        values |= {"window_size": config.window_size or None, "pixel_size": config.pixel_size or None}
+        return cls(pixels=pixels, decodes_whole=decodes_whole, **values)
 
     @classmethod
     def of(cls, dataset: data.Dataset, decodes_whole: bool) -> "Reading":

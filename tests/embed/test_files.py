@@ -11,6 +11,7 @@ import tifffile
 from PIL import Image
 
 import jssl
+from jssl import cli
 from jssl.embed import rows
 from jssl.errors import UsageError
 from jssl.evals import feature_cache
@@ -164,3 +165,16 @@ def test_memory_does_not_grow_with_the_features(source, tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 0.2 * (tmp_path / "a.npz").stat().st_size
+
+
+def test_a_message_about_the_images_begins_with_the_command_and_no_placeholder(source, tmp_path):
+    missing = str(tmp_path / "missing")
+    calls = [
+        ("embed", lambda: embed(source, missing, tmp_path / "a.npz")),
+        ("embed", lambda: jssl.load(source).embed(missing)),
+        ("curate", lambda: cli.execute(["curate", str(source), missing, f"--out={tmp_path / 'a.csv'}"])),
+        ("pack", lambda: cli.execute(["pack", missing, str(tmp_path / "packed")])),
+    ]
+    for command, call in calls:
+        with pytest.raises(UsageError, match=f"^{command}: .*missing"):
+            call()

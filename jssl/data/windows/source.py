@@ -176,7 +176,7 @@ def cut(
         paths = list(_sampled_paths(sources))
         if not config.has_old_reading:
             _refuse_parts_of_slides(paths)
-        if not shrinking.is_wanted:
+        if config.window_size is None and not shrinking.is_wanted:
             _check_large(paths, config, shrinking.crop)
         return list(sources)
     found: list[Source] = []
@@ -222,13 +222,14 @@ def _is_large(header: RasterHeader, crop: int) -> bool:
 
 
 def _check_large(paths: Sequence[str], config: DataConfig, crop: int | None) -> None:
-    """A large slide shows no cells once it is shrunk. Other large images may be meant as one picture each."""
+    """A large slide or scene shows no cells or fields once it is shrunk. Other large images are one picture each."""
     large = [(path, header) for path, header in _headers(paths) if _is_large(header, crop or 224)]
     for path, header in large:
         require(
-            config.has_old_reading or not header.is_slide,
-            f"{path} is a slide of {header.shape[0]} x {header.shape[1]} pixels, and would be shrunk to one image. "
-            "Cut it into windows with data.window_size=256.",
+            config.has_old_reading or not is_scene(header, crop),
+            f"{path} is a {'slide' if header.is_slide else 'scene'} of {header.shape[0]} x {header.shape[1]} pixels, "
+            "and would be shrunk to one image. Cut it into windows with data.window_size=256, or take it whole with "
+            "data.window_size=0.",
         )
     for path, header in large:
         if crop or is_scene(header, crop):

@@ -67,7 +67,7 @@ def _of_whole_images(
     if workers is None and inputs.is_in_memory:
         workers = 0
     read = functools.partial(_read_whole, inputs._replace(scenes={}), views, shown)
-    has_warned = False
+    may_be_scenes = not model.is_depth and model.options.data.get("window_size") != 0
     with (
         data.stream(read, len(inputs.whole), workers) as elements,
         tqdm(elements, total=len(inputs.whole), unit="image", disable=quiet) as counted,
@@ -81,14 +81,23 @@ def _of_whole_images(
                 rows = model.encoded(map(sweep.read, range(len(sweep))))
                 yield Map(image.number, image.name, shape, image.tags, sweep.tiles(rows))
                 continue
-            if not (has_warned or model.is_depth) and min(shape) > _MUCH_LARGER * inputs.side:
-                has_warned = True
-                logger.warning(
-                    "%s has %d x %d pixels, and is shrunk as one image. If it is a scene, pass data.window_size=%d.",
-                    *(image.name, *shape, inputs.side),
-                )
+            if may_be_scenes and min(shape) > _MUCH_LARGER * inputs.side:
+                _check_shrinking(model, image.name, shape, inputs.side)
+                may_be_scenes = False
             values = only_where(image.present, views.join(image.layout, outputs, shape)[0])
             yield Map(image.number, image.name, shape, image.tags, [Tile(0, 0, values, image.rgb)])
+
+
+def _check_shrinking(model: DenseModel, name: str, shape: tuple[int, int], side: int) -> None:
+    """Images of several sizes were photographs, which fill the frame at any size. Those of one size may have been
+    resized, or cut from scenes, and a picture does not say which."""
+    size = f"{name} has {shape[0]} x {shape[1]} pixels"
+    require(
+        not model.head.spec.reading.are_tiles,
+        f"{size}, and the head learnt from tiles of {side}. If it is a scene at their scale, sweep it with "
+        f"data.window_size={side}. To shrink it to one tile, pass data.window_size=0.",
+    )
+    logger.warning("%s, and is shrunk as one image. If it is a scene, pass data.window_size=%d.", size, side)
 
 
 def _readable(elements: Iterable[dict[str, Any]], is_in_memory: bool) -> Iterator[tuple[_Image, list[Window]]]:

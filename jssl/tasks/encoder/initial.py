@@ -170,7 +170,7 @@ def model_spec(config: EncoderConfig, pixels: PixelInfo) -> ModelSpec:
         crop_size=crop,
         resize_mode=config.evaluation.resize_mode or "crop",
         interpolation=config.evaluation.interpolation or "bicubic",
-        window_size=config.data.window_size,
+        window_size=config.data.window_size or None,
         pixel_size=config.data.pixel_size or None,
     )
 

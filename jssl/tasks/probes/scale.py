@@ -18,7 +18,7 @@ def windows_of_training(config: DataConfig, spec: ModelSpec, sets: Iterable[SetP
     """Finds the keys of windows that the config leaves to the weights. Only sets of slides and large GeoTIFFs are cut
     unasked: a smaller image with a label is one example."""
     found: dict[str, Any] = {}
-    if spec.window_size and not config.window_size and _are_all_scenes(config, spec, sets):
+    if spec.window_size and config.window_size is None and _are_all_scenes(config, spec, sets):
         found["data.window_size"] = spec.window_size
     if spec.pixel_size and config.pixel_size is None and (config.window_size or found):
         found["data.pixel_size"] = spec.pixel_size

@@ -219,5 +219,5 @@ def trained_spec(encoder: Frozen, dataset: data.Dataset | None, resize: int, cro
     spec = ModelSpec(backbone=encoder.spec.backbone, pixels=pixels, resize_size=resize, crop_size=crop)
     if dataset and dataset.has_windows:
         config = dataset.config
-        return dataclasses.replace(spec, window_size=config.window_size, pixel_size=config.pixel_size or None)
+        return dataclasses.replace(spec, window_size=config.window_size or None, pixel_size=config.pixel_size or None)
     return spec

@@ -163,17 +163,24 @@ def test_the_picture_shows_what_was_kept(tmp_path):
 
 
 def test_without_the_key_a_large_image_gets_a_warning_that_names_it(tmp_path, caplog):
-    config = DataConfig(path=str(write_geotiff(tmp_path / "a.tif", np.ones((1024, 1024, 3), np.uint8))))
+    Image.new("RGB", (1024, 1024), "teal").save(tmp_path / "a.png")
+    config = DataConfig(path=str(tmp_path))
     open_dataset(config, shrinking=Shrinking(224))
+    open_dataset(DataConfig(path=str(tmp_path), window_size=0), shrinking=Shrinking(96))
     assert not caplog.text
     open_dataset(config, shrinking=Shrinking(96))
-    assert "a.tif has 1024 x 1024 pixels" in caplog.text and "data.window_size" in caplog.text
+    assert "a.png has 1024 x 1024 pixels" in caplog.text and "data.window_size" in caplog.text
 
 
-def test_a_large_slide_is_shrunk_to_one_image_only_for_a_stored_run(tmp_path):
-    path = str(write_svs(tmp_path / "a.svs", section(1024, 1024), tile=256))
-    with pytest.raises(UsageError, match=r"a\.svs is a slide of 1024 x 1024 pixels.*data\.window_size"):
+@pytest.mark.parametrize("kind", ["slide", "scene"])
+def test_a_large_slide_or_scene_is_shrunk_only_if_asked_or_for_a_stored_run(kind, tmp_path):
+    if kind == "slide":
+        path = str(write_svs(tmp_path / "a.svs", section(1024, 1024), tile=256))
+    else:
+        path = str(write_geotiff(tmp_path / "a.tif", section(1024, 1024)))
+    with pytest.raises(UsageError, match=rf"is a {kind} of 1024 x 1024 pixels.*window_size=256.*window_size=0"):
         open_dataset(DataConfig(path=path), shrinking=Shrinking(96))
+    assert open_dataset(DataConfig(path=path, window_size=0), shrinking=Shrinking(96)).read(0).shape == (1024, 1024, 3)
     assert len(open_dataset(DataConfig(path=path, split_version=2), shrinking=Shrinking(96))) == 1
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from jssl.data import PixelInfo
 from jssl.errors import UsageError
-from jssl.tasks.encoder.initial import Start
+from jssl.tasks.encoder.initial import Start, model_spec
 from jssl.weights.export import export
 from tests.support.recipes import load
 from tests.support.weights import random_weights, saved, vit
@@ -31,3 +31,8 @@ def test_the_config_may_state_the_statistics_that_weights_lack(tmp_path):
     with pytest.raises(UsageError, match="no pixel statistics"):
         pixels_from(source, pixels, {})
     assert pixels_from(source, pixels, {"crops.rgb_mean": [0.6, 0.7], "crops.rgb_std": [0.1, 0.1]}).mean == (0.6, 0.7)
+
+
+def test_an_encoder_of_whole_scenes_records_no_window():
+    _, config = load({"data.window_size": 0}, "vitl")
+    assert model_spec(config, PixelInfo()).window_size is None

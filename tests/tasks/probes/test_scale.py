@@ -29,6 +29,7 @@ def opened(folder, task, images, data):
     [
         *((task, "slides", {}, (16, 1)) for task in ("knn", "logreg", "linear", "finetune")),
         ("knn", "slides", {"window_size": 24}, (24, 1)),
+        ("knn", "slides", {"window_size": 0}, (0, None)),
         ("knn", "tiles", {}, (None, None)),
     ],
 )

@@ -136,6 +136,18 @@ def test_a_scene_is_mapped_at_the_pixel_size_of_training(segment, tmp_path):
         dense.write(head, str(scene), tmp_path / "map.tif", Options(workers=0))
 
 
+def test_a_head_of_tiles_asks_whether_a_large_picture_is_a_scene(segment):
+    image, classes = blocks((120, 160))
+    head = open_head(segment)
+    assert not head.spec.reading.are_tiles and jssl.predict(segment, [image]).maps[0].shape == classes.shape
+    reading = dataclasses.replace(head.spec.reading, are_tiles=True)
+    head = dataclasses.replace(head, spec=dataclasses.replace(head.spec, reading=reading))
+    with pytest.raises(UsageError, match=r"120 x 160 pixels.*data\.window_size=16\..*data\.window_size=0"):
+        dense.predict(head, [image], Options())
+    swept, shrunk = (dense.predict(head, [image], Options(data={"window_size": side})).maps[0] for side in (16, 0))
+    assert (swept == classes).mean() > max((shrunk == classes).mean(), 0.9)
+
+
 def test_the_glass_of_a_slide_has_no_class(segment, tmp_path):
     image = np.full((128, 192, 3), 245, np.uint8)
     image[32:64, 48:128] = np.random.default_rng(0).integers(-40, 40, (32, 80, 1)) + np.array([190, 110, 170])
