@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     counts = args.workers or sorted({0, cores, *(4**i for i in range(4) if 4**i < cores)})
     crops = CropsConfig(global_crops_size=(args.global_size,), local_crops_size=(args.local_size,))
     with tempfile.TemporaryDirectory(prefix="jssl-bench-") as scratch:
-        dataset = open_dataset(DataConfig(), args.path or write_jpegs(Path(scratch)), key="bench input")
+        dataset = open_dataset(DataConfig(window_size=0), args.path or write_jpegs(Path(scratch)), key="bench input")
         size = args.group_size
         feed = MultiCropFeed(
             dataset, dataset.pixels, crops, MaskConfig(), patch_size=_PATCH, group_size=size, batch_size=size, seed=0

@@ -24,6 +24,7 @@ from jssl.curation.pool import SketchedImages
 from jssl.curation.removal import Fate
 from jssl.data import listing
 from jssl.data.feeds.evaluation import StoredResize
+from jssl.data.unreadable import is_tolerable
 from jssl.embed import jobs, rows
 from jssl.errors import require
 from jssl.inference.encoder import check_options
@@ -83,8 +84,8 @@ def _curate(args: argparse.Namespace) -> dict[str, Any]:
         embedder = image_options.embedder(args, weights)
         feeds = (SketchedImages(dataset, transform, exact=args.exact) for dataset in datasets)
         sets = [rows.embed_set(job, embedder, feed) for feed in feeds]
-        if n_unread := sum(len(stored.unreadable) for stored in sets[1:]):
-            log.warning("%s images of --exclude could not be read, so their copies may stay.", f"{n_unread:,}")
+        for path, stored in zip(args.exclude, sets[1:], strict=True):
+            _check_excluded(path, len(stored.unreadable), stored.dataset)
         curation = result.curate(job, sets, args.size)
         with job.at_own_pace():
             if job.is_first:
@@ -96,6 +97,16 @@ def _curate(args: argparse.Namespace) -> dict[str, Any]:
         *(", ".join(reasons) or "none", outputs.page, outputs.left_out),
     )
     return embedder.preprocessing(datasets[0], transform)
+
+
+def _check_excluded(path: str, n_unread: int, dataset: data.Dataset) -> None:
+    finding = f"{n_unread:,} of the {len(dataset):,} {dataset.noun} of --exclude={path} cannot be read"
+    require(
+        is_tolerable(n_unread, len(dataset), dataset.config.max_unreadable),
+        f"{finding}, so their copies would stay. The log names them. Repair or remove them.",
+    )
+    if n_unread:
+        log.warning("%s, so their copies may stay.", finding)
 
 
 def _open_sets(args: argparse.Namespace, spec: ModelSpec, transform: StoredResize) -> list[data.Dataset]:

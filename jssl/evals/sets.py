@@ -93,6 +93,11 @@ class Labelled(Subset):
         if dataset.has_several_labels:
             reason = f"{key} has several labels an image, but this task, or data.multi_label=False, takes one"
             require(dataset.labels is not None, f"{reason}. Give it one column of classes.")
+            require(
+                dataset.config.multi_label is False or dataset.config.has_old_reading,
+                f"{key} has images with several labels, but they are to be scored with one. data.multi_label=False "
+                "leaves those out. To make a|b one class, write a_b.",
+            )
             logger.warning("%s, so such images count as unlabelled. To make a|b one class, write a_b.", reason)
         require(dataset.labels is not None, _no_labels(key))
         assert dataset.labels is not None

@@ -38,6 +38,10 @@ class Options:
             settings["window_size"] = window_side(head)
         return schema.build(DataConfig, settings, "data")
 
+    def takes_whole(self, head: Head) -> bool:
+        """Whether even slides and scenes are one image each, as the user or else the head's run has asked."""
+        return self.data.get("window_size", head.spec.reading.window_size) == 0
+
 
 def window_side(head: Head) -> int:
     """Gives the side at which a window looks as the images did that the head was scored on."""

@@ -42,7 +42,7 @@ class Reading:
     nodata: float | None = None
     max_pixels: int = data.DataConfig.max_pixels
     split_version: int = data.DataConfig.split_version
-    window_size: int | None = None  # None: the images were taken whole.
+    window_size: int | None = None  # None: the images were taken whole. 0: so were slides and scenes.
     pixel_size: float | None = None
     window_min_usable: float = data.DataConfig.window_min_usable
     window_tissue: Literal["auto", "on", "off"] = "auto"
@@ -51,9 +51,8 @@ class Reading:
 
     @classmethod
     def of_config(cls, config: data.DataConfig, pixels: data.PixelInfo, decodes_whole: bool) -> "Reading":
-        values = {key: getattr(config, key) for key in _DATA_KEYS}
-        values |= {"window_size": config.window_size or None, "pixel_size": config.pixel_size or None}
-        return cls(pixels=pixels, decodes_whole=decodes_whole, **values)
+        values = {key: getattr(config, key) for key in (*_DATA_KEYS, "window_size")}
+        return cls(pixels=pixels, decodes_whole=decodes_whole, pixel_size=config.pixel_size or None, **values)
 
     @classmethod
     def of(cls, dataset: data.Dataset, decodes_whole: bool) -> "Reading":
@@ -67,7 +66,8 @@ class Reading:
                 shapes.append(dataset.decoded(index).pixels.shape[:2])
         side = int(np.median(list(map(min, shapes)))) if shapes else None
         are_tiles = side is not None and len(set(shapes)) == 1 and max(shapes[0]) < SCENE_WINDOWS * side
-        return dataclasses.replace(reading, window_size=None, pixel_size=None, image_side=side, are_tiles=are_tiles)
+        whole = 0 if reading.window_size == 0 else None
+        return dataclasses.replace(reading, window_size=whole, pixel_size=None, image_side=side, are_tiles=are_tiles)
 
     def data_settings(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in (*_DATA_KEYS, "window_size", "pixel_size")}
@@ -117,7 +117,7 @@ class Head:
                 pixels=spec.reading.pixels,
                 resize_size=spec.resize_size,
                 crop_size=spec.crop_size,
-                window_size=spec.reading.window_size,
+                window_size=spec.reading.window_size or None,
                 pixel_size=spec.reading.pixel_size,
             )
             encoder = Weights(scored, backbone.tensors, encoder.file)

@@ -130,6 +130,13 @@ def test_exclude_takes_the_shards_of_every_split(inputs, tmp_path):
     assert [found[f"{n}.png"][0] for n in (5, 6, 7)] == ["excluded"] * 3
 
 
+def test_a_set_to_exclude_that_is_mostly_unreadable_gives_no_list(inputs, tmp_path, capsys):
+    members = {f"{number}.png": encoded(scene(number))[: 60 if number else None] for number in range(30)}
+    shard = write_tar(tmp_path / "val.tar", members)
+    assert cli.main([*inputs, f"--exclude={shard}", f"--out={tmp_path / 'list.csv'}"]) == 2
+    assert "29 of the 30 images of --exclude" in capsys.readouterr().err and not (tmp_path / "list.csv").exists()
+
+
 def test_dark_and_bright_scenes_give_a_list_of_windows_and_its_settings(inputs, tmp_path, capsys):
     for number, factor in enumerate((3, 16)):
         pixels = np.hstack([scene(number, 32), np.full((32, 32, 3), 50, np.uint8)]) * np.uint16(factor)

@@ -150,6 +150,15 @@ def test_slides_give_the_reported_scores_of_windows_and_of_files(world, tmp_path
     assert (exported.window_size, exported.pixel_size) == (16, 1.0)
 
 
+def test_a_head_of_whole_slides_takes_slides_whole(world, tmp_path):
+    for seed in range(8):
+        write_svs(tmp_path / ("train", "val")[seed >= 4] / "ab"[seed % 2] / f"s{seed}.svs", section(seed=seed))
+    paths = {"evaluation.train_path": tmp_path / "train", "evaluation.val_path": tmp_path / "val"}
+    row = world.run("logreg", tmp_path / "run", ONE_C | paths | {"data.window_size": 0})
+    found = predicted(tmp_path / "run", tmp_path / "val", tmp_path / "out.csv")
+    assert len(found) == row["val_images"] == 4 and "side" not in found[0]
+
+
 def test_a_head_of_tiles_cuts_a_slide_into_windows_of_their_size(photos, tmp_path):
     found = jssl.predict(photos / "run", write_svs(tmp_path / "slide.svs", section()), workers=0)
     assert set(found.side) == {17}

@@ -39,6 +39,7 @@ from jssl.data.sources.lists import LIST_SUFFIXES, ListedFiles
 from jssl.data.sources.records import PACK_MANIFEST, packed_shards
 from jssl.data.sources.table_files import is_table
 from jssl.data.sources.user_source import UserSource, names_user_source
+from jssl.data.unreadable import is_tolerable
 from jssl.errors import UsageError, require
 from jssl.user_code import UserCode
 
@@ -79,7 +80,7 @@ def discover_videos(text: str, config: DataConfig) -> list[Discovered]:
     as_videos = dataclasses.replace(config, drop_masks=False, channels=1)  # They are neither masks nor bands.
     if path.is_dir():
         videos = Media("video", VIDEO_SUFFIXES)
-        source = open_folder(path, videos)
+        source = _open_reachable(path, config, videos)
         if len(source):
             return _described(source, as_videos, videos)
     elif ending in VIDEO_SUFFIXES:
@@ -127,7 +128,7 @@ def _open_folder(path: Path, config: DataConfig, wanted: Shards) -> list[Discove
     """A folder stands for its images, or for its shards if it has more of those."""
     if (path / PACK_MANIFEST).is_file():
         return [_selected(open_records(packed_shards(path), config), config)]
-    images = open_folder(path)
+    images = _open_reachable(path, config, IMAGES)
     shards = shards_in(images, config)
     if len(shards) <= len(images) and (config.has_old_reading or not are_illustrations(images, shards)):
         if not _holds_stacks(images):
@@ -147,6 +148,19 @@ def _open_folder(path: Path, config: DataConfig, wanted: Shards) -> list[Discove
     log.info(message, path, len(splits), next(iter(splits)).name)
     found = _open_files(training, config)
     return [Discovered(source, dataclasses.replace(layout, held_out_in=str(path))) for source, layout in found]
+
+
+def _open_reachable(path: Path, config: DataConfig, media: Media) -> FileSource:
+    """What lies behind broken links and closed folders counts as unreadable, as it would in a list."""
+    found = open_folder(path, media)
+    missed = found.index.extra["n_missed"]
+    require(
+        config.has_old_reading or is_tolerable(missed, missed + len(found), config.max_unreadable),
+        f"about {missed:,} of {missed + len(found):,} {media.noun}s are behind broken links or in folders that cannot "
+        f"be listed, such as {found.index.extra['first_missed']}. That is more than data.max_unreadable="
+        f"{config.max_unreadable:g} allows. Mount their disk, check their permissions, or raise that fraction.",
+    )
+    return found
 
 
 def _described(files: FileSource, config: DataConfig, media: Media) -> list[Discovered]:

@@ -46,7 +46,14 @@ def open_tars(paths: Sequence[Path], config: DataConfig) -> TarSource:
             builder.relabel(lambda name: next(iter(name.split("/")[depth:-1]), None))
         record_findings(builder, has_masks=contents.has_masks)
 
-    return TarSource(cached_index(("tar", config.label_column, *paths), build))
+    index = cached_index(("tar", config.label_column, *paths), build)
+    unfilled = index.extra.get("unfilled")
+    require(
+        config.has_old_reading or not unfilled,
+        f"{unfilled} has a long run of zeros in the place of members, as an unfinished download does. Copy it again "
+        "or, if it is whole, unpack it.",
+    )
+    return TarSource(index)
 
 
 def open_records(paths: Sequence[Path], config: DataConfig) -> RecordSource:

@@ -153,6 +153,9 @@ class _Scan:
         self._seen: set[tuple[int, int]] = set()
         self._shards: list[str] = []
         self._metadata: list[str] = []
+        self._unopened: list[str] = []  # Files that are wanted by their names.
+        self._unlisted: list[str] = []  # Folders.
+        self._n_holding = 0  # The folders that hold any wanted file.
 
     def run(self) -> None:
         # Linked folders come last, so that a link to a folder that is there anyway never takes over its class.
@@ -169,6 +172,9 @@ class _Scan:
             self._builder.warnings.append(f"{self._root} holds {broken:,} broken links. Is a disk not mounted?")
         self._builder.notes += count_note(self._ignored)
         self._builder.extra.update(shards=self._shards, metadata=self._metadata)
+        usual = len(self._builder) / max(self._n_holding, 1)  # A folder that cannot be listed is taken to hold as many.
+        n_missed = len(self._unopened) + round(usual * len(self._unlisted))
+        self._builder.extra.update(n_missed=n_missed, first_missed=next(iter(self._unlisted + self._unopened), None))
 
     def _list(self, prefix: str, links: collections.deque[str]) -> list[str]:
         """Adds the files of one folder, and returns its subfolders."""
@@ -191,7 +197,9 @@ class _Scan:
                 raise
             self._builder.watch_failed(folder, error)
             self._builder.warnings.append(f"The folder {folder} is left out: {error.strerror}.")
+            self._unlisted.append(os.fspath(folder))
             return []
+        n_before = len(self._builder)
         label = as_indexed(prefix.partition("/")[0])
         subfolders: list[str] = []
         for entry in entries:
@@ -209,6 +217,7 @@ class _Scan:
                     self._ignored[kind] += 1
                 if not is_hidden(entry.name) and _CONTAINER.fullmatch(entry.name):
                     self._shards.append(prefix + entry.name)
+        self._n_holding += len(self._builder) > n_before
         return subfolders
 
     def _classify(self, entry: os.DirEntry[str]) -> str:
@@ -227,6 +236,8 @@ class _Scan:
                 return "wanted"
         except OSError as error:
             self._builder.watch_failed(entry.path, error)
+            if ending in self._media.suffixes:
+                self._unopened.append(entry.path)
             return "broken links" if entry.is_symlink() else "files that cannot be opened"
         return f".{ending[:20]} files" if ending else "files without an extension"
 

@@ -34,7 +34,7 @@ from jssl.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_VERSION = 9  # Part of every cache folder's name: a new form of index or a new rule of discovery starts afresh.
+_VERSION = 10  # Part of every cache folder's name: a new form of index or a new rule of discovery starts afresh.
 
 _REPORT_SECONDS = 15
 _GRACE_SECONDS = 30 * 86400  # A job that is still running may start workers on an older index.

@@ -111,6 +111,8 @@ def _members(path: Path, builder: IndexBuilder) -> list[tarfile.TarInfo]:
                     f"{path} has no proper end after its {len(members):,} members, so it may have been cut short or "
                     "damaged. Compare it with the original."
                 )
+            if zeros > _MOST_PADDING:
+                builder.extra.setdefault("unfilled", os.fspath(path))
             if not more:
                 return members
 

@@ -225,11 +225,11 @@ def _check_large(paths: Sequence[str], config: DataConfig, crop: int | None) -> 
     """A large slide or scene shows no cells or fields once it is shrunk. Other large images are one picture each."""
     large = [(path, header) for path, header in _headers(paths) if _is_large(header, crop or 224)]
     for path, header in large:
+        or_whole = ", or take it whole with data.window_size=0" if math.prod(header.shape) <= config.max_pixels else ""
         require(
             config.has_old_reading or not is_scene(header, crop),
             f"{path} is a {'slide' if header.is_slide else 'scene'} of {header.shape[0]} x {header.shape[1]} pixels, "
-            "and would be shrunk to one image. Cut it into windows with data.window_size=256, or take it whole with "
-            "data.window_size=0.",
+            f"and would be shrunk to one image. Cut it into windows with data.window_size=256{or_whole}.",
         )
     for path, header in large:
         if crop or is_scene(header, crop):

@@ -66,15 +66,15 @@ def open_inputs(model: DenseModel, images: Images, is_map: bool = False) -> Inpu
     """With `is_map`, any file that is larger than the head's images is a scene. So it is if the head has windows."""
     head = model.head
     config = model.options.data_config(head)
-    asked_side = model.options.data.get("window_size")
+    may_cut = not model.options.takes_whole(head)
     side = config.window_size or window_side(head)
-    cuts_any = bool(config.window_size) or (is_map and asked_side != 0)
-    longest = asked_side or max(model.dense.longest_side or 0, side)
+    cuts_any = bool(config.window_size) or (is_map and may_cut)
+    longest = model.options.data.get("window_size") or max(model.dense.longest_side or 0, side)
     if not (model.dense.longest_side or cuts_any):
         longest = max(_LARGEST_TILE_CROPS * side, _LARGEST_TILE)
     items = as_sequence(images, KEY)
     are_paths = holds_paths(items)
-    has_scenes = are_paths and asked_side != 0 and (cuts_any or _has_scenes(items, config, longest))
+    has_scenes = are_paths and may_cut and (cuts_any or _has_scenes(items, config, longest))
     if has_scenes or cuts_any:
         _require_fit(model, side)
     if has_scenes:

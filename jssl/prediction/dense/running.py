@@ -67,7 +67,7 @@ def _of_whole_images(
     if workers is None and inputs.is_in_memory:
         workers = 0
     read = functools.partial(_read_whole, inputs._replace(scenes={}), views, shown)
-    may_be_scenes = not model.is_depth and model.options.data.get("window_size") != 0
+    may_be_scenes = not (model.is_depth or model.options.takes_whole(model.head))
     with (
         data.stream(read, len(inputs.whole), workers) as elements,
         tqdm(elements, total=len(inputs.whole), unit="image", disable=quiet) as counted,
@@ -89,11 +89,12 @@ def _of_whole_images(
 
 
 def _check_shrinking(model: DenseModel, name: str, shape: tuple[int, int], side: int) -> None:
-    """Images of several sizes were photographs, which fill the frame at any size. Those of one size may have been
-    resized, or cut from scenes, and a picture does not say which."""
+    """A head that learnt from photographs or frames takes them at any size. Equal squares may have been resized, or cut
+    from scenes, and a larger picture does not say which it is."""
     size = f"{name} has {shape[0]} x {shape[1]} pixels"
+    are_squares = model.head.spec.reading.are_tiles and (model.dense.longest_side or side) == side
     require(
-        not model.head.spec.reading.are_tiles,
+        not are_squares,
         f"{size}, and the head learnt from tiles of {side}. If it is a scene at their scale, sweep it with "
         f"data.window_size={side}. To shrink it to one tile, pass data.window_size=0.",
     )

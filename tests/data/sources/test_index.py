@@ -9,6 +9,7 @@ import pytest
 
 from jssl import files
 from jssl.data.sources import arrays, folder
+from jssl.errors import UsageError
 from tests.support.images import encoded, opened, photo_folder, picture, write
 
 
@@ -111,6 +112,21 @@ def test_what_was_out_of_reach_is_found_later(tmp_path, caplog):
     for name in ("one.png", "no_suffix"):
         write(tmp_path / "other" / name, encoded(picture()))
     assert (len(opened(root)), len(opened(listing))) == (13, 2)
+
+
+@pytest.mark.parametrize("is_folder", [False, True])
+def test_images_out_of_reach_count_as_unreadable(is_folder, tmp_path, monkeypatch):
+    root = photo_folder(tmp_path / "photos", count=60, classes=2)
+    if is_folder:
+        (root / "closed").mkdir()
+        scandir = os.scandir
+        monkeypatch.setattr(os, "scandir", lambda x: scandir("missing" if x == root / "closed" else x))
+    else:
+        for number in range(30):
+            (root / f"0/gone{number}.png").symlink_to(tmp_path / f"disk/{number}.png")
+    with pytest.raises(UsageError, match=r"about 30 of 90 images .* such as .*(closed|gone0).*max_unreadable=0\.1"):
+        opened(root)
+    assert len(opened(root, max_unreadable=0.5)) == len(opened(root, split_version=2)) == 60
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])

@@ -35,11 +35,18 @@ def test_damage_is_refused(damage, shard):
         opened(write(path, damage(content, at)))
 
 
-@pytest.mark.parametrize("zeros", [0, 2**21])
-def test_a_cut_between_members_is_warned_of_at_every_start(zeros, shard, caplog):
+def test_a_cut_between_members_is_warned_of_at_every_start(shard, caplog):
     path, content, at = shard
-    write(path, content[:at] + bytes(zeros))
+    write(path, content[:at])
     assert len(opened(path)) == len(opened(path)) == 3 and caplog.text.count("may have been cut short") == 2
+
+
+def test_an_unfinished_download_is_refused_but_for_a_stored_run(shard):
+    path, content, at = shard
+    write(path, content[:at] + bytes(2**21))
+    assert len(opened(path, split_version=2)) == 3
+    with pytest.raises(UsageError, match=r"a\.tar has a long run of zeros.*Copy it again"):
+        opened(path)
 
 
 def test_archives_joined_by_cat_are_read_to_the_end(shard, tmp_path, caplog):

@@ -180,6 +180,8 @@ def test_a_large_slide_or_scene_is_shrunk_only_if_asked_or_for_a_stored_run(kind
         path = str(write_geotiff(tmp_path / "a.tif", section(1024, 1024)))
     with pytest.raises(UsageError, match=rf"is a {kind} of 1024 x 1024 pixels.*window_size=256.*window_size=0"):
         open_dataset(DataConfig(path=path), shrinking=Shrinking(96))
+    with pytest.raises(UsageError, match=r"window_size=256\.$"):  # It is too large to be decoded whole.
+        open_dataset(DataConfig(path=path, max_pixels=10**6), shrinking=Shrinking(96))
     assert open_dataset(DataConfig(path=path, window_size=0), shrinking=Shrinking(96)).read(0).shape == (1024, 1024, 3)
     assert len(open_dataset(DataConfig(path=path, split_version=2), shrinking=Shrinking(96))) == 1
 

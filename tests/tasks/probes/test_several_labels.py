@@ -7,8 +7,10 @@ from sklearn.metrics import average_precision_score, balanced_accuracy_score
 
 import jssl
 from jssl import data
+from jssl.errors import UsageError
 from jssl.evals import metrics, sets, splits
 from tests.support import rows, saved_arrays, train
+from tests.support.images import photo_folder
 from tests.tasks.probes.conftest import LINEAR, LOGREG, save_set, table
 from tests.tasks.probes.test_knn import plain_votes
 from tests.tasks.probes.test_linear import plain_features
@@ -80,6 +82,20 @@ def test_knn_on_one_device_and_on_four(world, lists, tmp_path):
         assert scores[f"knn_k{k}_map"] == pytest.approx(their_map(marks_of(world, "val"), shares))
         assert float(row["map"]) == pytest.approx(scores[f"knn_k{k}_map"], abs=1e-3)
     assert "no image shows 1 of the classes, such as 'only_train'" in (tmp_path / "1" / "train.log").read_text()
+
+
+def test_a_score_of_one_label_leaves_out_images_with_several_only_if_asked(tmp_path):
+    files = sorted(photo_folder(tmp_path).rglob("*.png"))
+    lines = map("{},{}\n".format, files, ["cloud", "water", "cloud|water"] * 2)
+    (tmp_path / "val.csv").write_text("path,label\n" + "".join(lines))
+
+    def with_one_label(**options):
+        return sets.Labelled.of(data.open_dataset(data.DataConfig(**options), tmp_path / "val.csv"), "val")
+
+    with pytest.raises(UsageError, match=r"val has images with several labels.*data\.multi_label=False"):
+        with_one_label()
+    for options in {"multi_label": False}, {"split_version": 2}:
+        assert with_one_label(**options).indices.tolist() == [0, 1, 3, 4]
 
 
 def test_few_shot_draws_each_class_and_the_images_without_any(world, lists, tmp_path):

@@ -139,9 +139,15 @@ def test_a_scene_is_mapped_at_the_pixel_size_of_training(segment, tmp_path):
 def test_a_head_of_tiles_asks_whether_a_large_picture_is_a_scene(segment):
     image, classes = blocks((120, 160))
     head = open_head(segment)
-    assert not head.spec.reading.are_tiles and jssl.predict(segment, [image]).maps[0].shape == classes.shape
-    reading = dataclasses.replace(head.spec.reading, are_tiles=True)
-    head = dataclasses.replace(head, spec=dataclasses.replace(head.spec, reading=reading))
+
+    def of_one_size(longest_side, window_size=None):
+        reading = dataclasses.replace(head.spec.reading, are_tiles=True, window_size=window_size)
+        options = head.spec.options | {"longest_side": longest_side}
+        return dataclasses.replace(head, spec=dataclasses.replace(head.spec, reading=reading, options=options))
+
+    for of_pictures in head, of_one_size(24), of_one_size(16, window_size=0):
+        assert dense.predict(of_pictures, [image], Options()).maps[0].shape == classes.shape
+    head = of_one_size(16)
     with pytest.raises(UsageError, match=r"120 x 160 pixels.*data\.window_size=16\..*data\.window_size=0"):
         dense.predict(head, [image], Options())
     swept, shrunk = (dense.predict(head, [image], Options(data={"window_size": side})).maps[0] for side in (16, 0))
