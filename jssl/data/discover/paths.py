@@ -158,7 +158,7 @@ def _open_reachable(path: Path, config: DataConfig, media: Media) -> FileSource:
         config.has_old_reading or is_tolerable(missed, missed + len(found), config.max_unreadable),
         f"about {missed:,} of {missed + len(found):,} {media.noun}s are behind broken links or in folders that cannot "
         f"be listed, such as {found.index.extra['first_missed']}. That is more than data.max_unreadable="
-        f"{config.max_unreadable:g} allows. Mount their disk, check their permissions, or raise that fraction.",
+        f"{config.max_unreadable:g} allows. Mount their disk, check their permissions, or name the others in a list.",
     )
     return found
 

@@ -154,8 +154,8 @@ class _Scan:
         self._shards: list[str] = []
         self._metadata: list[str] = []
         self._unopened: list[str] = []  # Files that are wanted by their names.
-        self._unlisted: list[str] = []  # Folders.
-        self._n_holding = 0  # The folders that hold any wanted file.
+        self._unlisted: list[Path] = []
+        self._counts = collections.defaultdict[Path, list[int]](list)  # Of the wanted files of each one's subfolders.
 
     def run(self) -> None:
         # Linked folders come last, so that a link to a folder that is there anyway never takes over its class.
@@ -172,9 +172,10 @@ class _Scan:
             self._builder.warnings.append(f"{self._root} holds {broken:,} broken links. Is a disk not mounted?")
         self._builder.notes += count_note(self._ignored)
         self._builder.extra.update(shards=self._shards, metadata=self._metadata)
-        usual = len(self._builder) / max(self._n_holding, 1)  # A folder that cannot be listed is taken to hold as many.
-        n_missed = len(self._unopened) + round(usual * len(self._unlisted))
-        self._builder.extra.update(n_missed=n_missed, first_missed=next(iter(self._unlisted + self._unopened), None))
+        # A folder that cannot be listed is taken to hold as many as those beside it, if any of them holds some.
+        closed = [folder for folder in self._unlisted if self._counts[folder.parent]]
+        n_missed = len(self._unopened) + sum(int(np.mean(self._counts[folder.parent])) for folder in closed)
+        self._builder.extra.update(n_missed=n_missed, first_missed=next(map(str, [*closed, *self._unopened]), None))
 
     def _list(self, prefix: str, links: collections.deque[str]) -> list[str]:
         """Adds the files of one folder, and returns its subfolders."""
@@ -197,7 +198,7 @@ class _Scan:
                 raise
             self._builder.watch_failed(folder, error)
             self._builder.warnings.append(f"The folder {folder} is left out: {error.strerror}.")
-            self._unlisted.append(os.fspath(folder))
+            self._unlisted.append(folder)
             return []
         n_before = len(self._builder)
         label = as_indexed(prefix.partition("/")[0])
@@ -217,7 +218,8 @@ class _Scan:
                     self._ignored[kind] += 1
                 if not is_hidden(entry.name) and _CONTAINER.fullmatch(entry.name):
                     self._shards.append(prefix + entry.name)
-        self._n_holding += len(self._builder) > n_before
+        if count := len(self._builder) - n_before:
+            self._counts[folder.parent].append(count)
         return subfolders
 
     def _classify(self, entry: os.DirEntry[str]) -> str:

@@ -129,6 +129,14 @@ def test_images_out_of_reach_count_as_unreadable(is_folder, tmp_path, monkeypatc
     assert len(opened(root, max_unreadable=0.5)) == len(opened(root, split_version=2)) == 60
 
 
+def test_a_closed_folder_beside_no_other_images_is_left_out(tmp_path, monkeypatch):
+    root = photo_folder(tmp_path, count=60, classes=1) / "0"
+    (root / "logs").mkdir()
+    scandir = os.scandir
+    monkeypatch.setattr(os, "scandir", lambda x: scandir("missing" if x == root / "logs" else x))
+    assert len(opened(root)) == 60
+
+
 @pytest.mark.parametrize("code", [errno.EIO, errno.EACCES])
 def test_a_folder_that_could_not_be_listed_is_tried_again(code, tmp_path, monkeypatch, caplog):
     root, scandir = photo_folder(tmp_path), os.scandir

@@ -196,7 +196,7 @@ def test_labelled_tiles_are_scored_whole_and_slides_in_windows(tmp_path):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"window_size": 0}, {"pixel_size": 0.5}, {"window_size": 32, "pixel_size": -1.0}, {"window_min_usable": 50.0}],
+    [{"window_size": 4}, {"pixel_size": 0.5}, {"window_size": 32, "pixel_size": -1.0}, {"window_min_usable": 50.0}],
 )
 def test_bad_settings_name_their_key(settings):
     with pytest.raises(UsageError, match=f"data.{list(settings)[-1]}"):
