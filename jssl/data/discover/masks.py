@@ -155,10 +155,10 @@ def _open_files(path: Path, request: PairRequest) -> IndexedSource:
     if path.is_dir():
         found = open_folder(path)
         shards = [path / name for name in found.index.extra["shards"] if suffix(name) == "tar"]
-        return open_members(shards) if len(shards) > len(found) else found
+        return open_members(shards, request.data.has_old_reading) if len(shards) > len(found) else found
     paths = [path] if path.exists() else expand_pattern(path)
     if all(suffix(x.name) == "tar" for x in paths):
-        return open_members(paths)
+        return open_members(paths, request.data.has_old_reading)
     if all(x.is_dir() for x in paths):
         paths = [Path(source.name(i)) for source in map(open_folder, paths) for i in range(len(source))]
     elif path.exists() and kind_of(path) == "list":

@@ -26,7 +26,7 @@ from jssl.data.sources.records import RecordSource, index_records
 from jssl.data.sources.references import parse_reference
 from jssl.data.sources.table_files import TableFile, open_table
 from jssl.data.sources.tables import TableColumns, TableSource, index_tables
-from jssl.data.sources.tar import LabelMembers, TarSource, index_tars
+from jssl.data.sources.tar import LabelMembers, TarSource, finished_tars, index_tars
 from jssl.errors import UsageError, require
 
 _HEAD_ROWS = 200  # They settle which columns of a table stand for a class each.
@@ -46,14 +46,7 @@ def open_tars(paths: Sequence[Path], config: DataConfig) -> TarSource:
             builder.relabel(lambda name: next(iter(name.split("/")[depth:-1]), None))
         record_findings(builder, has_masks=contents.has_masks)
 
-    index = cached_index(("tar", config.label_column, *paths), build)
-    unfilled = index.extra.get("unfilled")
-    require(
-        config.has_old_reading or not unfilled,
-        f"{unfilled} has a long run of zeros in the place of members, as an unfinished download does. Copy it again "
-        "or, if it is whole, unpack it.",
-    )
-    return TarSource(index)
+    return finished_tars(cached_index(("tar", config.label_column, *paths), build), config.has_old_reading)
 
 
 def open_records(paths: Sequence[Path], config: DataConfig) -> RecordSource:

@@ -12,8 +12,8 @@ from jssl.data.labels import BLANK, cell_text, label_text
 from jssl.data.pixels.decode import SUFFIXES
 from jssl.data.sources.base import read_file
 from jssl.data.sources.folder import count_note, is_hidden, suffix
-from jssl.data.sources.index import IndexBuilder, ShardedSource, cached_index
-from jssl.errors import UsageError
+from jssl.data.sources.index import Index, IndexBuilder, ShardedSource, cached_index
+from jssl.errors import UsageError, require
 
 _BESIDE = "masks and arrays beside an image"
 _LARGEST_LABEL = 2**20
@@ -66,7 +66,18 @@ def index_tars(builder: IndexBuilder, paths: Sequence[Path], label_members: Labe
     return TarContents(has_labels, _BESIDE in ignored, top_folders)
 
 
-def open_members(paths: Sequence[Path]) -> TarSource:
+def finished_tars(index: Index, has_old_reading: bool) -> TarSource:
+    """Refuses the index of an unfinished download, unless a stored run began on it."""
+    unfilled = index.extra.get("unfilled")
+    require(
+        has_old_reading or not unfilled,
+        f"{unfilled} has a long run of zeros in the place of members, as an unfinished download does. Copy it again "
+        "or, if it is whole, unpack it.",
+    )
+    return TarSource(index)
+
+
+def open_members(paths: Sequence[Path], has_old_reading: bool) -> TarSource:
     """Every picture and array, also those beside an image. Each name starts with its shard's, if there are several."""
 
     def build(builder: IndexBuilder) -> None:
@@ -83,7 +94,7 @@ def open_members(paths: Sequence[Path]) -> TarSource:
                         joined = f"{number + 1}/" if number else ""
                         builder.add(prefix + joined + name, None, (shard, content.offset_data, content.size))
 
-    return TarSource(cached_index(("members", *paths), build))
+    return finished_tars(cached_index(("members", *paths), build), has_old_reading)
 
 
 def _members(path: Path, builder: IndexBuilder) -> list[tarfile.TarInfo]:

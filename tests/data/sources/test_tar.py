@@ -4,6 +4,8 @@ import tarfile
 
 import pytest
 
+from jssl.data import DataConfig
+from jssl.data.dense import MasksConfig, open_masked
 from jssl.errors import UsageError
 from tests.support.images import contents, encoded, names_in, opened, picture, write, write_tar
 
@@ -47,6 +49,8 @@ def test_an_unfinished_download_is_refused_but_for_a_stored_run(shard):
     assert len(opened(path, split_version=2)) == 3
     with pytest.raises(UsageError, match=r"a\.tar has a long run of zeros.*Copy it again"):
         opened(path)
+    with pytest.raises(UsageError, match=r"a\.tar has a long run of zeros"):
+        open_masked(DataConfig(), MasksConfig(), path)
 
 
 def test_archives_joined_by_cat_are_read_to_the_end(shard, tmp_path, caplog):
