@@ -23,7 +23,7 @@ from jssl.data.discover.layout import either
 from jssl.data.discover.lists import open_list
 from jssl.data.discover.pairing import Matches
 from jssl.data.discover.pairs import Pairing, PairRequest, Pairs, pair_by_names, paired
-from jssl.data.discover.paths import kind_of, local_path
+from jssl.data.discover.paths import kind_of, local_path, open_reachable
 from jssl.data.discover.splits import split_column, split_lists, split_named
 from jssl.data.discover.table_masks import table_pairs
 from jssl.data.discover.words import is_second_choice, role_of, stem_of, without_roles
@@ -153,7 +153,7 @@ def _is_ade20k(path: Path) -> bool:
 def _open_files(path: Path, request: PairRequest) -> IndexedSource:
     """All pictures that a path names, masks or not."""
     if path.is_dir():
-        found = open_folder(path)
+        found = open_reachable(path, request.data)
         shards = [path / name for name in found.index.extra["shards"] if suffix(name) == "tar"]
         return open_members(shards, request.data.has_old_reading) if len(shards) > len(found) else found
     paths = [path] if path.exists() else expand_pattern(path)

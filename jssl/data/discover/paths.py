@@ -80,7 +80,7 @@ def discover_videos(text: str, config: DataConfig) -> list[Discovered]:
     as_videos = dataclasses.replace(config, drop_masks=False, channels=1)  # They are neither masks nor bands.
     if path.is_dir():
         videos = Media("video", VIDEO_SUFFIXES)
-        source = _open_reachable(path, config, videos)
+        source = open_reachable(path, config, videos)
         if len(source):
             return _described(source, as_videos, videos)
     elif ending in VIDEO_SUFFIXES:
@@ -128,7 +128,7 @@ def _open_folder(path: Path, config: DataConfig, wanted: Shards) -> list[Discove
     """A folder stands for its images, or for its shards if it has more of those."""
     if (path / PACK_MANIFEST).is_file():
         return [_selected(open_records(packed_shards(path), config), config)]
-    images = _open_reachable(path, config, IMAGES)
+    images = open_reachable(path, config)
     shards = shards_in(images, config)
     if len(shards) <= len(images) and (config.has_old_reading or not are_illustrations(images, shards)):
         if not _holds_stacks(images):
@@ -150,7 +150,7 @@ def _open_folder(path: Path, config: DataConfig, wanted: Shards) -> list[Discove
     return [Discovered(source, dataclasses.replace(layout, held_out_in=str(path))) for source, layout in found]
 
 
-def _open_reachable(path: Path, config: DataConfig, media: Media) -> FileSource:
+def open_reachable(path: Path, config: DataConfig, media: Media = IMAGES) -> FileSource:
     """What lies behind broken links and closed folders counts as unreadable, as it would in a list."""
     found = open_folder(path, media)
     missed = found.index.extra["n_missed"]

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jssl import files
+from jssl.data import DataConfig
+from jssl.data.dense import MasksConfig, open_masked
 from jssl.data.sources import arrays, folder
 from jssl.errors import UsageError
 from tests.support.images import encoded, opened, photo_folder, picture, write
@@ -126,6 +128,8 @@ def test_images_out_of_reach_count_as_unreadable(is_folder, tmp_path, monkeypatc
             (root / f"0/gone{number}.png").symlink_to(tmp_path / f"disk/{number}.png")
     with pytest.raises(UsageError, match=r"about 30 of 90 images .* such as .*(closed|gone0).*max_unreadable=0\.1"):
         opened(root)
+    with pytest.raises(UsageError, match="about 30 of 90 images"):
+        open_masked(DataConfig(), MasksConfig(), root)
     assert len(opened(root, max_unreadable=0.5)) == len(opened(root, split_version=2)) == 60
 
 
