@@ -23,7 +23,7 @@ from jssl.data.discover.layout import either
 from jssl.data.discover.lists import open_list
 from jssl.data.discover.pairing import Matches
 from jssl.data.discover.pairs import Pairing, PairRequest, Pairs, pair_by_names, paired
-from jssl.data.discover.paths import kind_of, local_path, open_reachable
+from jssl.data.discover.paths import kind_of, local_path
 from jssl.data.discover.splits import split_column, split_lists, split_named
 from jssl.data.discover.table_masks import table_pairs
 from jssl.data.discover.words import is_second_choice, role_of, stem_of, without_roles
@@ -38,6 +38,7 @@ from jssl.data.sources.folder import (
     locate,
     open_folder,
     open_images,
+    open_reachable,
     suffix,
 )
 from jssl.data.sources.index import IndexBuilder, IndexedSource, cached_index
@@ -160,7 +161,8 @@ def _open_files(path: Path, request: PairRequest) -> IndexedSource:
     if all(suffix(x.name) == "tar" for x in paths):
         return open_members(paths, request.data.has_old_reading)
     if all(x.is_dir() for x in paths):
-        paths = [Path(source.name(i)) for source in map(open_folder, paths) for i in range(len(source))]
+        folders = [open_reachable(folder, request.data) for folder in paths]
+        paths = [Path(folder.name(i)) for folder in folders for i in range(len(folder))]
     elif path.exists() and kind_of(path) == "list":
         return open_list(path, request.data)
     pictures = [x for x in paths if suffix(x.name) in SUFFIXES]
@@ -365,14 +367,14 @@ def _open_voc(path: Path, request: PairRequest) -> Pairs | None:
     listed = None
     if is_list or has_splits:
         listed = _voc_names(path if is_list else lists[request.split])
-    images = open_folder(root / "JPEGImages")
+    images = open_reachable(root / "JPEGImages", request.data)
 
     def numbers(source: FileSource) -> dict[str, int]:
         """A PNG goes before an array of the same name."""
         names = sorted(enumerate(source.index.names()), key=lambda x: suffix(x[1]) == "png")
         return {name.rpartition(".")[0]: number for number, name in names}
 
-    options = [open_folder(root / name) for name in _VOC_MASKS if (root / name).is_dir()]
+    options = [open_reachable(root / name, request.data) for name in _VOC_MASKS if (root / name).is_dir()]
     masks = max(options, key=lambda source: len(numbers(source).keys() & (listed or numbers(images))))
 
     def find() -> Pairing:

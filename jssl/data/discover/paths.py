@@ -28,9 +28,9 @@ from jssl.data.sources.folder import (
     Media,
     container_kind,
     expand_pattern,
-    open_folder,
     open_images,
     open_path_array,
+    open_reachable,
     suffix,
 )
 from jssl.data.sources.imagenet import DATASET_STRING, open_imagenet
@@ -39,7 +39,6 @@ from jssl.data.sources.lists import LIST_SUFFIXES, ListedFiles
 from jssl.data.sources.records import PACK_MANIFEST, packed_shards
 from jssl.data.sources.table_files import is_table
 from jssl.data.sources.user_source import UserSource, names_user_source
-from jssl.data.unreadable import is_tolerable
 from jssl.errors import UsageError, require
 from jssl.user_code import UserCode
 
@@ -114,7 +113,7 @@ def _open(text: str, config: DataConfig, wanted: Shards) -> list[Discovered]:
         require(text in _SAMPLES, f"{text} is not bundled. The samples are {' and '.join(_SAMPLES)}.")
         return _open_files([_SAMPLES[text]], config)
     if DATASET_STRING.fullmatch(text):
-        return [_with_labels(open_imagenet(text), Layout())]
+        return [_with_labels(open_imagenet(text, config), Layout())]
     file, inner = array_path(text)
     if inner and file.is_file():
         return [_with_labels(*open_array(file, "hdf5", config, inner))]
@@ -148,19 +147,6 @@ def _open_folder(path: Path, config: DataConfig, wanted: Shards) -> list[Discove
     log.info(message, path, len(splits), next(iter(splits)).name)
     found = _open_files(training, config)
     return [Discovered(source, dataclasses.replace(layout, held_out_in=str(path))) for source, layout in found]
-
-
-def open_reachable(path: Path, config: DataConfig, media: Media = IMAGES) -> FileSource:
-    """What lies behind broken links and closed folders counts as unreadable, as it would in a list."""
-    found = open_folder(path, media)
-    missed = found.index.extra["n_missed"]
-    require(
-        config.has_old_reading or is_tolerable(missed, missed + len(found), config.max_unreadable),
-        f"about {missed:,} of {missed + len(found):,} {media.noun}s are behind broken links or in folders that cannot "
-        f"be listed, such as {found.index.extra['first_missed']}. That is more than data.max_unreadable="
-        f"{config.max_unreadable:g} allows. Mount their disk, check their permissions, or name the others in a list.",
-    )
-    return found
 
 
 def _described(files: FileSource, config: DataConfig, media: Media) -> list[Discovered]:

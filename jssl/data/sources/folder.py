@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jssl.data.config import DataConfig
 from jssl.data.pixels.decode import SNIFFED_BYTES, SUFFIXES, sniff
 from jssl.data.sources.base import read_file
 from jssl.data.sources.index import Index, IndexBuilder, IndexedSource, cached_index
+from jssl.data.unreadable import is_tolerable
 from jssl.errors import UsageError, require
 from jssl.folder_names import is_work_folder, was_written_by_run
 
@@ -77,6 +79,19 @@ class FileSource(IndexedSource):
 def open_folder(root: Path, media: Media = IMAGES) -> FileSource:
     index = cached_index(("folder", root, media.noun), lambda builder: _Scan(root, builder, media).run())
     return FileSource(index, root, "folder")
+
+
+def open_reachable(path: Path, config: DataConfig, media: Media = IMAGES) -> FileSource:
+    """What lies behind broken links and closed folders counts as unreadable, as it would in a list."""
+    found = open_folder(path, media)
+    missed = found.index.extra["n_missed"]
+    require(
+        config.has_old_reading or is_tolerable(missed, missed + len(found), config.max_unreadable),
+        f"about {missed:,} of {missed + len(found):,} {media.noun}s are behind broken links or in folders that cannot "
+        f"be listed, such as {found.index.extra['first_missed']}. That is more than data.max_unreadable="
+        f"{config.max_unreadable:g} allows. Mount their disk, check their permissions, or name the others in a list.",
+    )
+    return found
 
 
 def open_images(paths: Sequence[Path]) -> FileSource:

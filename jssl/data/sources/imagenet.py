@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jssl.data.config import DataConfig
 from jssl.data.sources.base import Source
-from jssl.data.sources.folder import FileSource, open_folder
+from jssl.data.sources.folder import FileSource, open_reachable
 from jssl.data.sources.index import IndexBuilder, cached_index
 from jssl.data.sources.tar import LabelMembers, TarSource, samples_in
 from jssl.errors import UsageError, require
@@ -21,7 +22,7 @@ _BLOCK = 512
 _DAMAGED_IN_22K = "n06470073_47249.JPEG"
 
 
-def open_imagenet(text: str) -> Source:
+def open_imagenet(text: str, config: DataConfig) -> Source:
     """Uses the reference's index under `extra` if it is there, and otherwise looks at the files."""
     name, *pairs = text.split(":")
     require(name.startswith("ImageNet"), f"{name} is not read by name. Give the folder that holds its images.")
@@ -42,7 +43,7 @@ def open_imagenet(text: str) -> Source:
     entries = extra / f"entries-{split}.npy"
     require(folder.is_dir(), f"{folder} is not a folder. Correct root= in {text}.")
     if not entries.is_file():
-        return open_folder(folder)
+        return open_reachable(folder, config)
     return FileSource(cached_index((name, entries), lambda b: _index_1k(entries, split, b)), folder, name)
 
 

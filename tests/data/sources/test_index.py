@@ -133,6 +133,28 @@ def test_images_out_of_reach_count_as_unreadable(is_folder, tmp_path, monkeypatc
     assert len(opened(root, max_unreadable=0.5)) == len(opened(root, split_version=2)) == 60
 
 
+def with_broken_links(folder):
+    for number in range(30):
+        write(folder / f"{number}.png", encoded(picture(number)))
+        (folder / f"gone{number}.png").symlink_to(folder / f"disk/{number}.png")
+
+
+def test_broken_links_count_in_the_reference_s_imagenet(tmp_path):
+    with_broken_links(tmp_path / "train/n01")
+    with pytest.raises(UsageError, match="about 30 of 60 images"):
+        opened(f"ImageNet:split=TRAIN:root={tmp_path}")
+    assert len(opened(f"ImageNet:split=TRAIN:root={tmp_path}", max_unreadable=0.5)) == 30
+
+
+@pytest.mark.parametrize(("broken", "path"), [("JPEGImages", ""), ("SegmentationClass", ""), ("part1", "part*")])
+def test_broken_links_count_in_every_layout_with_masks(broken, path, tmp_path):
+    for name in "JPEGImages", "SegmentationClass":
+        write(tmp_path / name / "0.png", encoded(picture()))
+    with_broken_links(tmp_path / broken)
+    with pytest.raises(UsageError, match=r"about 30 of 60 images .*gone0"):
+        open_masked(DataConfig(), MasksConfig(), tmp_path / path)
+
+
 def test_a_closed_folder_beside_no_other_images_is_left_out(tmp_path, monkeypatch):
     root = photo_folder(tmp_path, count=60, classes=1) / "0"
     (root / "logs").mkdir()
