@@ -52,7 +52,7 @@ class Embedder:
             "transform": transform and {"name": type(transform).__name__, **vars(transform)},
             "exact": self.encoder.exact,
             "nodata": config.nodata,
-            "window_size": config.window_size,
+            "window_size": config.window_size or None,
             "pixel_size": config.pixel_size,
             "tissue": config.window_tissue,
         }

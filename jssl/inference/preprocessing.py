@@ -31,15 +31,9 @@ def window_options(
     pixel_size_given = pixel_size or None
     pixel_size = stored_pixel_size(spec, pixel_size)
     config = dataclasses.replace(
-        config, window_size=window_size or None, pixel_size=pixel_size if window_size else pixel_size_given
+        config, window_size=window_size, pixel_size=pixel_size if window_size else pixel_size_given
     )
-    return config, Shrinking(
-        transform.side,
-        own_window,
-        is_wanted=window_size == 0,
-        pixel_size=pixel_size,
-        knows_windows=spec.window_size is not None,
-    )
+    return config, Shrinking(transform.side, own_window, pixel_size, knows_windows=spec.window_size is not None)
 
 
 def stored_pixel_size(spec: ModelSpec, given: float | None) -> float | None:

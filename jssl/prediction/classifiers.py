@@ -130,9 +130,7 @@ def _open_images(head: Head, images: Images, options: Options) -> tuple[data.Dat
     if not (holds_paths(items) or options.data.get("window_size")):  # Images in memory are windows already.
         options = dataclasses.replace(options, data={**options.data, "window_size": 0})
     side = window_side(head)
-    shrinking = windows.Shrinking(
-        side, side, is_wanted=options.takes_whole(head), knows_windows=head.spec.reading.are_tiles
-    )
+    shrinking = windows.Shrinking(side, side, knows_windows=head.spec.reading.are_tiles)
     is_one_path = isinstance(images, str | os.PathLike)
     pixels = head.spec.reading.pixels
     return open_images(images if is_one_path else items, pixels, options.data_config(head), shrinking, KEY)

@@ -33,7 +33,7 @@ class Options:
         settings = reading.data_settings() | dict(self.data)
         settings["pixel_size"] = settings["pixel_size"] or None
         if settings["window_size"] == 0:
-            settings |= {"window_size": None, "pixel_size": self.data.get("pixel_size") or None}
+            settings["pixel_size"] = self.data.get("pixel_size") or None
         elif settings["window_size"] is None and settings["pixel_size"] is not None:
             settings["window_size"] = window_side(head)
         return schema.build(DataConfig, settings, "data")

@@ -24,7 +24,7 @@ _AT_ONCE = 4096
 
 def cut_by_file(sources: Sequence[Source], config: DataConfig, key: str, shrinking: Shrinking) -> list[Source]:
     """As `cut`. Unless the config says which, the whole images come first, and then the windows of the others."""
-    if config.window_size or shrinking.is_wanted:
+    if config.window_size is not None:
         return cut(sources, config, key, shrinking)
     for_scenes = dataclasses.replace(config, window_size=shrinking.default_window, pixel_size=shrinking.pixel_size)
     whole: list[Source] = []

@@ -158,7 +158,6 @@ class Shrinking:
 
     crop: int | None = None  # The side that they are shrunk to, if it is known.
     default_window: int | None = None  # Slides and large GeoTIFFs are cut into these. None: they are not cut.
-    is_wanted: bool = False  # The user asked for whole images.
     pixel_size: float | None = None  # That of the default windows.
     knows_windows: bool = False  # The encoder was trained on them.
 
@@ -176,7 +175,7 @@ def cut(
         paths = list(_sampled_paths(sources))
         if not config.has_old_reading:
             _refuse_parts_of_slides(paths)
-        if config.window_size is None and not shrinking.is_wanted:
+        if config.window_size is None:
             _check_large(paths, config, shrinking.crop)
         return list(sources)
     found: list[Source] = []

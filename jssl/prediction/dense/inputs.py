@@ -80,10 +80,10 @@ def open_inputs(model: DenseModel, images: Images, is_map: bool = False) -> Inpu
     if has_scenes:
         config = dataclasses.replace(config, window_size=side, window_min_usable=_LEAST_USABLE)
     else:
-        config = dataclasses.replace(config, window_size=None, pixel_size=None)
+        config = dataclasses.replace(config, window_size=0, pixel_size=None)
     is_source = are_paths and len(items) == 1
     dataset, is_in_memory = open_images(
-        items[0] if is_source else items, head.spec.reading.pixels, config, Shrinking(is_wanted=True), KEY
+        items[0] if is_source else items, head.spec.reading.pixels, config, Shrinking(), KEY
     )
     uncut = [source.images if isinstance(source, WindowSource) else source for source in dataset.sources]
     whole: list[int] = []

@@ -74,9 +74,9 @@ def test_a_slide_of_several_files_is_one_slide_and_never_its_label(write, tmp_pa
     for dataset in windows(path), open_dataset(DataConfig(), tmp_path, shrinking=Shrinking(32, default_window=32)):
         assert len(dataset) == 8
         assert_cut_from(dataset, TISSUE)
-    for shrinking in Shrinking(32), Shrinking(32, 32, is_wanted=True):
+    for config, shrinking in (DataConfig(), Shrinking(32)), (DataConfig(window_size=0), Shrinking(32, 32)):
         with pytest.raises(UsageError, match=r"only be read in windows\. Set data\.window_size"):
-            open_dataset(DataConfig(), tmp_path, shrinking=shrinking)
+            open_dataset(config, tmp_path, shrinking=shrinking)
 
 
 def test_dicom_slides_in_one_folder_are_told_apart(tmp_path):
