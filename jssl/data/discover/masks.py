@@ -39,6 +39,7 @@ from jssl.data.sources.folder import (
     open_folder,
     open_images,
     open_reachable,
+    require_reachable,
     suffix,
 )
 from jssl.data.sources.index import IndexBuilder, IndexedSource, cached_index
@@ -161,7 +162,8 @@ def _open_files(path: Path, request: PairRequest) -> IndexedSource:
     if all(suffix(x.name) == "tar" for x in paths):
         return open_members(paths, request.data.has_old_reading)
     if all(x.is_dir() for x in paths):
-        folders = [open_reachable(folder, request.data) for folder in paths]
+        folders = list(map(open_folder, paths))
+        require_reachable(folders, request.data)
         paths = [Path(folder.name(i)) for folder in folders for i in range(len(folder))]
     elif path.exists() and kind_of(path) == "list":
         return open_list(path, request.data)
@@ -367,15 +369,17 @@ def _open_voc(path: Path, request: PairRequest) -> Pairs | None:
     listed = None
     if is_list or has_splits:
         listed = _voc_names(path if is_list else lists[request.split])
-    images = open_reachable(root / "JPEGImages", request.data)
+    images = open_folder(root / "JPEGImages")
 
     def numbers(source: FileSource) -> dict[str, int]:
         """A PNG goes before an array of the same name."""
         names = sorted(enumerate(source.index.names()), key=lambda x: suffix(x[1]) == "png")
         return {name.rpartition(".")[0]: number for number, name in names}
 
-    options = [open_reachable(root / name, request.data) for name in _VOC_MASKS if (root / name).is_dir()]
+    options = [open_folder(root / name) for name in _VOC_MASKS if (root / name).is_dir()]
     masks = max(options, key=lambda source: len(numbers(source).keys() & (listed or numbers(images))))
+    complete = numbers(images).keys() & numbers(masks)
+    require_reachable([images, *options], request.data, asked=[x in complete for x in listed] if listed else None)
 
     def find() -> Pairing:
         image_numbers = numbers(images)

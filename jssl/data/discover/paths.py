@@ -28,9 +28,11 @@ from jssl.data.sources.folder import (
     Media,
     container_kind,
     expand_pattern,
+    open_folder,
     open_images,
     open_path_array,
     open_reachable,
+    require_reachable,
     suffix,
 )
 from jssl.data.sources.imagenet import DATASET_STRING, open_imagenet
@@ -106,7 +108,7 @@ def local_path(text: str) -> Path:
 def _open(text: str, config: DataConfig, wanted: Shards) -> list[Discovered]:
     path = local_path(text)
     if path.is_dir():
-        return _open_folder(path, config, wanted)
+        return _open_folders([path], config, wanted)
     if path.exists():
         return _open_files([path], config)
     if text.startswith("sample:"):
@@ -119,15 +121,24 @@ def _open(text: str, config: DataConfig, wanted: Shards) -> list[Discovered]:
         return [_with_labels(*open_array(file, "hdf5", config, inner))]
     paths = expand_pattern(path)
     if all(path.is_dir() for path in paths):
-        return [item for path in paths for item in _open_folder(path, config, wanted)]
+        return _open_folders(paths, config, wanted)
     return _open_files([path for path in paths if not path.is_dir()], config)
 
 
-def _open_folder(path: Path, config: DataConfig, wanted: Shards) -> list[Discovered]:
+def _open_folders(paths: list[Path], config: DataConfig, wanted: Shards) -> list[Discovered]:
+    unpacked = {path: open_folder(path) for path in paths if not (path / PACK_MANIFEST).is_file()}
+    require_reachable(list(unpacked.values()), config)
+    found = []
+    for path in paths:
+        if path in unpacked:
+            found += _open_folder(path, unpacked[path], config, wanted)
+        else:
+            found.append(_selected(open_records(packed_shards(path), config), config))
+    return found
+
+
+def _open_folder(path: Path, images: FileSource, config: DataConfig, wanted: Shards) -> list[Discovered]:
     """A folder stands for its images, or for its shards if it has more of those."""
-    if (path / PACK_MANIFEST).is_file():
-        return [_selected(open_records(packed_shards(path), config), config)]
-    images = open_reachable(path, config)
     shards = shards_in(images, config)
     if len(shards) <= len(images) and (config.has_old_reading or not are_illustrations(images, shards)):
         if not _holds_stacks(images):

@@ -82,16 +82,30 @@ def open_folder(root: Path, media: Media = IMAGES) -> FileSource:
 
 
 def open_reachable(path: Path, config: DataConfig, media: Media = IMAGES) -> FileSource:
-    """What lies behind broken links and closed folders counts as unreadable, as it would in a list."""
     found = open_folder(path, media)
-    missed = found.index.extra["n_missed"]
-    require(
-        config.has_old_reading or is_tolerable(missed, missed + len(found), config.max_unreadable),
-        f"about {missed:,} of {missed + len(found):,} {media.noun}s are behind broken links or in folders that cannot "
-        f"be listed, such as {found.index.extra['first_missed']}. That is more than data.max_unreadable="
-        f"{config.max_unreadable:g} allows. Mount their disk, check their permissions, or name the others in a list.",
-    )
+    require_reachable([found], config, media)
     return found
+
+
+def require_reachable(
+    folders: Sequence[FileSource], config: DataConfig, media: Media = IMAGES, asked: Sequence[bool] | None = None
+) -> None:
+    """What lies behind broken links and closed folders counts as unreadable, as it would in a list.
+
+    The folders are one set. If only some of their files are asked for, `asked` says of each whether it was found.
+    """
+    extras = [folder.index.extra for folder in folders]
+    missed = sum(extra["n_missed"] for extra in extras)
+    total = missed + sum(map(len, folders))
+    if asked is not None:
+        missed, total = min(missed, asked.count(False)), len(asked)
+    first = next((extra["first_missed"] for extra in extras if extra["n_missed"]), None)
+    require(
+        config.has_old_reading or is_tolerable(missed, total, config.max_unreadable),
+        f"about {missed:,} of {total:,} {media.noun}s are behind broken links or in folders that cannot be listed, "
+        f"such as {first}. That is more than data.max_unreadable={config.max_unreadable:g} allows. Mount their disk, "
+        "check their permissions, or name the others in a list.",
+    )
 
 
 def open_images(paths: Sequence[Path]) -> FileSource:

@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from jssl import files
@@ -133,10 +134,12 @@ def test_images_out_of_reach_count_as_unreadable(is_folder, tmp_path, monkeypatc
     assert len(opened(root, max_unreadable=0.5)) == len(opened(root, split_version=2)) == 60
 
 
-def with_broken_links(folder):
-    for number in range(30):
-        write(folder / f"{number}.png", encoded(picture(number)))
-        (folder / f"gone{number}.png").symlink_to(folder / f"disk/{number}.png")
+def with_broken_links(folder, whole=30, broken=30):
+    for number in range(whole):
+        write(folder / f"{number}.png", encoded(np.full((8, 8), number % 2, np.uint8)))
+    for number in range(whole, whole + broken):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.png").symlink_to(folder / f"disk/{number}.png")
 
 
 def test_broken_links_count_in_the_reference_s_imagenet(tmp_path):
@@ -146,13 +149,34 @@ def test_broken_links_count_in_the_reference_s_imagenet(tmp_path):
     assert len(opened(f"ImageNet:split=TRAIN:root={tmp_path}", max_unreadable=0.5)) == 30
 
 
-@pytest.mark.parametrize(("broken", "path"), [("JPEGImages", ""), ("SegmentationClass", ""), ("part1", "part*")])
-def test_broken_links_count_in_every_layout_with_masks(broken, path, tmp_path):
-    for name in "JPEGImages", "SegmentationClass":
-        write(tmp_path / name / "0.png", encoded(picture()))
+@pytest.mark.parametrize("broken", ["JPEGImages", "SegmentationClass", "SegmentationClassAug"])
+def test_in_voc_s_folders_the_broken_links_count_that_a_list_asks_for(broken, tmp_path):
     with_broken_links(tmp_path / broken)
-    with pytest.raises(UsageError, match=r"about 30 of 60 images .*gone0"):
-        open_masked(DataConfig(), MasksConfig(), tmp_path / path)
+    if broken != "JPEGImages":
+        with_broken_links(tmp_path / "JPEGImages", 60, 0)
+    if broken != "SegmentationClass":
+        with_broken_links(tmp_path / "SegmentationClass", 30, 0)
+    few, many = (
+        write(tmp_path / f"ImageSets/Segmentation/{count}.txt", "\n".join(map(str, range(count))).encode())
+        for count in (30, 60)
+    )
+    assert len(open_masked(DataConfig(), MasksConfig(), few)[0]) == 30
+    with pytest.raises(UsageError, match=rf"about 30 of 60 images .*{broken}/30\.png"):
+        open_masked(DataConfig(), MasksConfig(), many)
+    with pytest.raises(UsageError, match="about 30 of"):
+        open_masked(DataConfig(), MasksConfig(), tmp_path)
+
+
+def test_the_folders_of_a_pattern_are_judged_as_one_set(tmp_path):
+    for number in range(4):
+        with_broken_links(tmp_path / f"small/{number}", 5, 10)
+    with pytest.raises(UsageError, match="about 40 of 60 images"):
+        opened(tmp_path / "small/*")
+    with pytest.raises(UsageError, match="about 40 of 60 images"):
+        open_masked(DataConfig(), MasksConfig(), tmp_path / "small/*")
+    with_broken_links(tmp_path / "large/0", 200, 0)
+    with_broken_links(tmp_path / "large/1", 10, 21)
+    assert len(opened(tmp_path / "large/*")) == 210
 
 
 def test_a_closed_folder_beside_no_other_images_is_left_out(tmp_path, monkeypatch):
