@@ -13,7 +13,7 @@ from jssl.data.config import DataConfig
 from jssl.data.sources.base import Source
 from jssl.data.sources.folder import FileSource, open_reachable
 from jssl.data.sources.index import IndexBuilder, cached_index
-from jssl.data.sources.tar import LabelMembers, TarSource, samples_in
+from jssl.data.sources.tar import LabelMembers, finished_tars, samples_in
 from jssl.errors import UsageError, require
 
 DATASET_STRING = re.compile(r"(ImageNet|ImageNet22k|ADE20K|CocoCaptions|NYU)(:.*)?")
@@ -36,7 +36,8 @@ def open_imagenet(text: str, config: DataConfig) -> Source:
     extra = Path(options.get("extra") or root).expanduser().absolute()
     require(root.is_dir(), f"{root} is not a folder. Correct root= in {text}.")
     if name == "ImageNet22k":
-        return TarSource(cached_index((name, root, extra), lambda b: _index_22k(root, extra / "entries.npy", b)))
+        index = cached_index((name, root, extra), lambda b: _index_22k(root, extra / "entries.npy", b))
+        return finished_tars(index, config.has_old_reading)
     split = options.get("split", "").upper()
     require(split in ("TRAIN", "VAL", "TEST"), f"{text} needs split=TRAIN, VAL or TEST.")
     folder = root / split.lower()

@@ -50,6 +50,8 @@ def test_an_unfinished_download_is_refused_but_for_a_stored_run(shard):
     with pytest.raises(UsageError, match=r"a\.tar has a long run of zeros.*Copy it again"):
         opened(path)
     with pytest.raises(UsageError, match=r"a\.tar has a long run of zeros"):
+        opened(f"ImageNet22k:root={path.parent}")
+    with pytest.raises(UsageError, match=r"a\.tar has a long run of zeros"):
         open_masked(DataConfig(), MasksConfig(), path)
 
 
