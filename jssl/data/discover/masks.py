@@ -370,20 +370,14 @@ def _open_voc(path: Path, request: PairRequest) -> Pairs | None:
     if is_list or has_splits:
         listed = _voc_names(path if is_list else lists[request.split])
     images = open_folder(root / "JPEGImages")
-
-    def numbers(source: FileSource) -> dict[str, int]:
-        """A PNG goes before an array of the same name."""
-        names = sorted(enumerate(source.index.names()), key=lambda x: suffix(x[1]) == "png")
-        return {name.rpartition(".")[0]: number for number, name in names}
-
+    image_numbers = _numbers_by_stem(images)
     options = [open_folder(root / name) for name in _VOC_MASKS if (root / name).is_dir()]
-    masks = max(options, key=lambda source: len(numbers(source).keys() & (listed or numbers(images))))
-    complete = numbers(images).keys() & numbers(masks)
+    numbered = [(source, _numbers_by_stem(source)) for source in options]
+    masks, mask_numbers = max(numbered, key=lambda x: len(x[1].keys() & (listed or image_numbers)))
+    complete = image_numbers.keys() & mask_numbers
     require_reachable([images, *options], request.data, asked=[x in complete for x in listed] if listed else None)
 
     def find() -> Pairing:
-        image_numbers = numbers(images)
-        mask_numbers = numbers(masks)
         names = [name for name in listed or image_numbers if name in image_numbers]
         pairs = {image_numbers[name]: mask_numbers[name] for name in sorted(names) if name in mask_numbers}
         lost = [
@@ -398,6 +392,12 @@ def _open_voc(path: Path, request: PairRequest) -> Pairs | None:
         )
     is_voc = listed is not None and not any((root / name).is_file() for name in _TOOLS_CLASS_FILES)
     return dataclasses.replace(found, preset="voc" if is_voc else None, has_splits=has_splits)
+
+
+def _numbers_by_stem(source: FileSource) -> dict[str, int]:
+    """A PNG goes before an array of the same name."""
+    names = sorted(enumerate(source.index.names()), key=lambda x: suffix(x[1]) == "png")
+    return {name.rpartition(".")[0]: number for number, name in names}
 
 
 def _voc_names(path: Path) -> list[str]:
