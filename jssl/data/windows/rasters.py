@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
+import io
 import itertools
 import math
 import re
@@ -70,12 +71,18 @@ def read_header(path: str) -> RasterHeader | None:
         return RasterHeader((0, 0), is_slide=True)
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         if sniff(read_file(path, 0, SNIFFED_BYTES)) == "TIFF":
-            with tifffile.TiffFile(path) as file:
-                series = _specimen(file)
-                is_slide = file.is_svs or file.is_ndpi or bool(openslide_vendor(file))
-                return RasterHeader(_shape(series), is_slide, file.is_geotiff or series.keyframe.is_tiled)
+            return tiff_header(path)
         with Image.open(path) as image:
             return RasterHeader((image.height, image.width))
+    return None
+
+
+def tiff_header(source: str | io.BytesIO) -> RasterHeader | None:
+    """None for a damaged TIFF, or any other file."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), tifffile.TiffFile(source) as file:
+        series = _specimen(file)
+        is_slide = file.is_svs or file.is_ndpi or bool(openslide_vendor(file))
+        return RasterHeader(_shape(series), is_slide, file.is_geotiff or series.keyframe.is_tiled)
     return None
 
 

@@ -1,8 +1,10 @@
 """The windows of a folder or a list of large images, as a source of small ones; and when to cut them."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import io
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,10 +19,13 @@ from jssl.data.pixels.decode import Decoded
 from jssl.data.sources.base import Shift, Source
 from jssl.data.sources.index import IndexedSource
 from jssl.data.sources.references import window_name
-from jssl.data.unreadable import is_tolerable
+from jssl.data.sources.subset import Subset
+from jssl.data.sources.tables import TableSource
+from jssl.data.sources.tar import TarSource
+from jssl.data.unreadable import Unreadable, is_tolerable
 from jssl.data.windows.cells import Grid
 from jssl.data.windows.index import WindowedFile, open_scene, window_index
-from jssl.data.windows.rasters import RasterHeader, read_header
+from jssl.data.windows.rasters import RasterHeader, read_header, tiff_header
 from jssl.data.windows.scene import Scene, kept_open
 from jssl.data.windows.slide_files import vendor_of_parts
 from jssl.errors import require
@@ -28,6 +33,7 @@ from jssl.errors import require
 log = logging.getLogger(__name__)
 
 _SAMPLED = 16
+_SAMPLED_IN_SHARDS = 4  # Each is read whole, and in Parquet with all its row group.
 _MANY_TIMES = 8  # An image is large from this many crops a side, but not below this many pixels.
 _NEVER_LARGE = 1024
 SCENE_WINDOWS = 3  # With fewer windows a side, an image to be scored is a tile.
@@ -171,6 +177,8 @@ def cut(
     sources: Sequence[Source], config: DataConfig, key: str, shrinking: Shrinking, *, may_be_empty: bool = False
 ) -> list[Source]:
     """Each source of files as its windows, if there are to be any."""
+    if config.window_size != 0 and not config.has_old_reading:
+        _refuse_scenes_in_shards(sources, config, shrinking.crop)
     if not config.window_size:
         paths = list(_sampled_paths(sources))
         if not config.has_old_reading:
@@ -224,11 +232,9 @@ def _check_large(paths: Sequence[str], config: DataConfig, crop: int | None) -> 
     """A large slide or scene shows no cells or fields once it is shrunk. Other large images are one picture each."""
     large = [(path, header) for path, header in _headers(paths) if _is_large(header, crop or 224)]
     for path, header in large:
-        or_whole = ", or take it whole with data.window_size=0" if math.prod(header.shape) <= config.max_pixels else ""
         require(
             config.has_old_reading or not is_scene(header, crop),
-            f"{path} is a {'slide' if header.is_slide else 'scene'} of {header.shape[0]} x {header.shape[1]} pixels, "
-            f"and would be shrunk to one image. Cut it into windows with data.window_size=256{or_whole}.",
+            _would_shrink(path, header, config, "Cut it into windows with data.window_size=256"),
         )
     for path, header in large:
         if crop or is_scene(header, crop):
@@ -240,6 +246,21 @@ def _check_large(paths: Sequence[str], config: DataConfig, crop: int | None) -> 
                 *(path, height, width, for_crops),
             )
             return
+
+
+def _refuse_scenes_in_shards(sources: Sequence[Source], config: DataConfig, crop: int | None) -> None:
+    remedy = f"Shards are not cut, so save their files in a folder and set data.window_size={config.window_size or 256}"
+    for name, header in _headers_in_shards(sources):
+        is_shrunk = _is_large(header, crop or 224) and is_scene(header, crop)
+        require(not is_shrunk, _would_shrink(name, header, config, remedy))
+
+
+def _would_shrink(name: str, header: RasterHeader, config: DataConfig, remedy: str) -> str:
+    or_whole = ", or take it whole with data.window_size=0" if math.prod(header.shape) <= config.max_pixels else ""
+    return (
+        f"{name} is a {'slide' if header.is_slide else 'scene'} of {header.shape[0]} x {header.shape[1]} pixels, "
+        f"and would be shrunk to one image. {remedy}{or_whole}."
+    )
 
 
 def _refuse_parts_of_slides(paths: Sequence[str]) -> None:
@@ -268,3 +289,15 @@ def _sampled_paths(sources: Sequence[Source]) -> Iterator[str]:
 
 def _headers(paths: Iterable[str]) -> Iterator[tuple[str, RasterHeader]]:
     return ((path, header) for path in paths if (header := read_header(path)))
+
+
+def _headers_in_shards(sources: Sequence[Source]) -> Iterator[tuple[str, RasterHeader]]:
+    """Of the TIFFs in a sample of tars and tables. What `jssl pack` holds was judged when it was packed."""
+    for source in sources[:: len(sources) // _SAMPLED + 1]:
+        for image in range(0, len(source), len(source) // _SAMPLED_IN_SHARDS + 1):
+            part, number = source.locate(image) if isinstance(source, Subset) else (source, image)
+            if isinstance(part, TarSource | TableSource):
+                with contextlib.suppress(OSError, Unreadable):
+                    record = part.record(number)
+                    if isinstance(record, bytes) and (header := tiff_header(io.BytesIO(record))):
+                        yield part.name(number), header
