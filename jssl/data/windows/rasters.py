@@ -77,9 +77,13 @@ def read_header(path: str) -> RasterHeader | None:
     return None
 
 
-def tiff_header(source: str | io.BytesIO) -> RasterHeader | None:
-    """None for a damaged TIFF, or any other file."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), tifffile.TiffFile(source) as file:
+def tiff_header(source: str | io.BytesIO, offset: int = 0, size: int | None = None) -> RasterHeader | None:
+    """Of a file, or of the `size` bytes at `offset` in it. None if that is no TIFF, or a damaged one."""
+    with (
+        contextlib.suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        tifffile.TiffFile(source, offset=offset, size=size) as file,
+    ):
         series = _specimen(file)
         is_slide = file.is_svs or file.is_ndpi or bool(openslide_vendor(file))
         return RasterHeader(_shape(series), is_slide, file.is_geotiff or series.keyframe.is_tiled)

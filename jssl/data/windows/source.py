@@ -1,10 +1,8 @@
 """The windows of a folder or a list of large images, as a source of small ones; and when to cut them."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
-import io
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,13 +17,11 @@ from jssl.data.pixels.decode import Decoded
 from jssl.data.sources.base import Shift, Source
 from jssl.data.sources.index import IndexedSource
 from jssl.data.sources.references import window_name
-from jssl.data.sources.subset import Subset
-from jssl.data.sources.tables import TableSource
-from jssl.data.sources.tar import TarSource
-from jssl.data.unreadable import Unreadable, is_tolerable
+from jssl.data.unreadable import is_tolerable
 from jssl.data.windows.cells import Grid
+from jssl.data.windows.in_shards import headers_in_shards
 from jssl.data.windows.index import WindowedFile, open_scene, window_index
-from jssl.data.windows.rasters import RasterHeader, read_header, tiff_header
+from jssl.data.windows.rasters import RasterHeader, read_header
 from jssl.data.windows.scene import Scene, kept_open
 from jssl.data.windows.slide_files import vendor_of_parts
 from jssl.errors import require
@@ -33,7 +29,6 @@ from jssl.errors import require
 log = logging.getLogger(__name__)
 
 _SAMPLED = 16
-_SAMPLED_IN_SHARDS = 4  # Each is read whole, and in Parquet with all its row group.
 _MANY_TIMES = 8  # An image is large from this many crops a side, but not below this many pixels.
 _NEVER_LARGE = 1024
 SCENE_WINDOWS = 3  # With fewer windows a side, an image to be scored is a tile.
@@ -166,6 +161,7 @@ class Shrinking:
     default_window: int | None = None  # Slides and large GeoTIFFs are cut into these. None: they are not cut.
     pixel_size: float | None = None  # That of the default windows.
     knows_windows: bool = False  # The encoder was trained on them.
+    sweeps_whole: bool = False  # A large image that is not cut is swept at its own size, and so is not shrunk.
 
     @property
     def by_file(self) -> bool:
@@ -177,8 +173,8 @@ def cut(
     sources: Sequence[Source], config: DataConfig, key: str, shrinking: Shrinking, *, may_be_empty: bool = False
 ) -> list[Source]:
     """Each source of files as its windows, if there are to be any."""
-    if config.window_size != 0 and not config.has_old_reading:
-        _refuse_scenes_in_shards(sources, config, shrinking.crop)
+    if config.window_size != 0 and not (config.has_old_reading or shrinking.sweeps_whole):
+        _refuse_scenes_in_shards(sources, config, shrinking)
     if not config.window_size:
         paths = list(_sampled_paths(sources))
         if not config.has_old_reading:
@@ -248,18 +244,22 @@ def _check_large(paths: Sequence[str], config: DataConfig, crop: int | None) -> 
             return
 
 
-def _refuse_scenes_in_shards(sources: Sequence[Source], config: DataConfig, crop: int | None) -> None:
-    remedy = f"Shards are not cut, so save their files in a folder and set data.window_size={config.window_size or 256}"
-    for name, header in _headers_in_shards(sources):
-        is_shrunk = _is_large(header, crop or 224) and is_scene(header, crop)
-        require(not is_shrunk, _would_shrink(name, header, config, remedy))
+def _refuse_scenes_in_shards(sources: Sequence[Source], config: DataConfig, shrinking: Shrinking) -> None:
+    remedy = "Shards are not cut into windows, so save their files in a folder"
+    if not (config.window_size or shrinking.by_file):
+        remedy += " and set data.window_size=256"
+    for source in _some_of(sources):
+        for name, header in headers_in_shards(source):
+            is_shrunk = _is_large(header, shrinking.crop or 224) and is_scene(header, shrinking.crop)
+            require(not is_shrunk, _would_shrink(name, header, config, remedy))
 
 
 def _would_shrink(name: str, header: RasterHeader, config: DataConfig, remedy: str) -> str:
-    or_whole = ", or take it whole with data.window_size=0" if math.prod(header.shape) <= config.max_pixels else ""
+    if not config.window_size and math.prod(header.shape) <= config.max_pixels:
+        remedy += ", or take it whole with data.window_size=0"
     return (
         f"{name} is a {'slide' if header.is_slide else 'scene'} of {header.shape[0]} x {header.shape[1]} pixels, "
-        f"and would be shrunk to one image. {remedy}{or_whole}."
+        f"and would be shrunk to one image. {remedy}."
     )
 
 
@@ -281,23 +281,15 @@ def _are_tiles(source: Source, config: DataConfig) -> bool:
     return any(headers) and all(max(x.shape) < least and not x.is_slide for x in headers if x)
 
 
+def _some_of(sources: Sequence[Source]) -> Sequence[Source]:
+    return sources[:: len(sources) // _SAMPLED + 1]
+
+
 def _sampled_paths(sources: Sequence[Source]) -> Iterator[str]:
-    for source in sources[:: len(sources) // _SAMPLED + 1]:
+    for source in _some_of(sources):
         if source.are_files:
             yield from (source.paths(image)[0] for image in range(0, len(source), len(source) // _SAMPLED + 1))
 
 
 def _headers(paths: Iterable[str]) -> Iterator[tuple[str, RasterHeader]]:
     return ((path, header) for path in paths if (header := read_header(path)))
-
-
-def _headers_in_shards(sources: Sequence[Source]) -> Iterator[tuple[str, RasterHeader]]:
-    """Of the TIFFs in a sample of tars and tables. What `jssl pack` holds was judged when it was packed."""
-    for source in sources[:: len(sources) // _SAMPLED + 1]:
-        for image in range(0, len(source), len(source) // _SAMPLED_IN_SHARDS + 1):
-            part, number = source.locate(image) if isinstance(source, Subset) else (source, image)
-            if isinstance(part, TarSource | TableSource):
-                with contextlib.suppress(OSError, Unreadable):
-                    record = part.record(number)
-                    if isinstance(record, bytes) and (header := tiff_header(io.BytesIO(record))):
-                        yield part.name(number), header

@@ -83,7 +83,7 @@ def open_inputs(model: DenseModel, images: Images, is_map: bool = False) -> Inpu
         config = dataclasses.replace(config, window_size=0, pixel_size=None)
     is_source = are_paths and len(items) == 1
     dataset, is_in_memory = open_images(
-        items[0] if is_source else items, head.spec.reading.pixels, config, Shrinking(), KEY
+        items[0] if is_source else items, head.spec.reading.pixels, config, Shrinking(sweeps_whole=cuts_any), KEY
     )
     uncut = [source.images if isinstance(source, WindowSource) else source for source in dataset.sources]
     whole: list[int] = []

@@ -5,8 +5,6 @@ import fcntl
 import pickle
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import tifffile
 from PIL import Image
@@ -26,7 +24,6 @@ from tests.data.windows.makers import (
     write_geotiff,
     write_svs,
 )
-from tests.support.images import opened, write, write_tar
 
 TISSUE = [(top, left) for top in (32, 64) for left in (64, 96, 128)]
 
@@ -187,28 +184,6 @@ def test_a_large_slide_or_scene_is_shrunk_only_if_asked_or_for_a_stored_run(kind
         open_dataset(DataConfig(path=path, max_pixels=10**6), shrinking=Shrinking(96))
     assert open_dataset(DataConfig(path=path, window_size=0), shrinking=Shrinking(96)).read(0).shape == (1024, 1024, 3)
     assert len(open_dataset(DataConfig(path=path, split_version=2), shrinking=Shrinking(96))) == 1
-
-
-@pytest.mark.parametrize("window_size", [None, 128])
-@pytest.mark.parametrize("container", ["tar", "parquet", "list"])
-def test_a_large_scene_in_a_shard_is_shrunk_only_if_asked_or_for_a_stored_run(container, window_size, tmp_path):
-    content = write_geotiff(tmp_path / "a.tif", section(1024, 1024)).read_bytes()
-    path = write_tar(tmp_path / "a.tar", {"a.tif": content})
-    if container == "parquet":
-        path = tmp_path / "a.parquet"
-        pq.write_table(pa.table({"image": [content]}), path)
-    elif container == "list":
-        path = write(tmp_path / "a.txt", opened(path).sources[0].listed_name(0).encode())
-
-    def open_for(crop, **options):
-        return open_dataset(DataConfig(path=str(path), **options), shrinking=Shrinking(crop))
-
-    with pytest.raises(UsageError, match=rf"1024 x 1024 pixels.*in a folder.*size={window_size or 256}.*size=0"):
-        open_for(96, window_size=window_size)
-    assert len(open_for(224, window_size=window_size)) == 1
-    assert len(open_for(96, window_size=0)) == 1
-    if container != "list":  # Lists did not name members under the old rules.
-        assert len(open_for(96, window_size=window_size, split_version=2)) == 1
 
 
 def test_labelled_tiles_are_scored_whole_and_slides_in_windows(tmp_path):

@@ -22,6 +22,7 @@ from jssl.prediction.opening import open_head
 from jssl.prediction.options import Options
 from jssl.tasks.probes.dense.stored import DenseOptions, common_pixel_size
 from tests import support
+from tests.support.images import write_tar
 from tests.support.weights import fails
 from tests.tasks.probes.dense.conftest import COLOURS, finished_run, run
 
@@ -152,6 +153,14 @@ def test_a_head_of_tiles_asks_whether_a_large_picture_is_a_scene(segment):
         dense.predict(head, [image], Options())
     swept, shrunk = (dense.predict(head, [image], Options(data={"window_size": side})).maps[0] for side in (16, 0))
     assert (swept == classes).mean() > max((shrunk == classes).mean(), 0.9)
+
+
+def test_a_large_scene_in_a_tar_is_swept_with_a_window(segment, tmp_path, monkeypatch):
+    monkeypatch.setattr("jssl.data.windows.source._is_large", lambda *_: True)
+    image, classes = blocks((120, 160))
+    shard = write_tar(tmp_path / "a.tar", {"a.tif": write_scene(tmp_path / "a.tif", image).read_bytes()})
+    (swept,) = dense.predict(open_head(segment), str(shard), Options(data={"window_size": 16}, workers=0)).maps
+    assert (swept == classes).mean() > 0.9
 
 
 def test_the_glass_of_a_slide_has_no_class(segment, tmp_path):
