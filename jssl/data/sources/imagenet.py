@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jssl.data.config import DataConfig
-from jssl.data.sources.base import Source
+from jssl.data.sources.base import Source, read_file
 from jssl.data.sources.folder import FileSource, open_reachable
 from jssl.data.sources.index import IndexBuilder, cached_index
 from jssl.data.sources.tar import LabelMembers, finished_tars, samples_in
@@ -67,10 +67,15 @@ def _index_22k(root: Path, entries: Path, builder: IndexBuilder) -> None:
         builder.watch(path)
     if entries.is_file():
         shards = {path.stem: shard for shard, path in enumerate(paths)}
+        last_headers: dict[str, int] = {}
         for wnid, name, start, end in _columns(entries, "class_id", "filename", "start_offset", "end_offset"):
             if wnid not in shards:
                 raise UsageError(f"{entries} names {wnid}.tar, which is not in {root}. Copy it, or leave out extra=.")
             builder.add(name, wnid, (shards[wnid], start + _BLOCK, max(end - start - _BLOCK, 0)))
+            last_headers[wnid] = max(start, last_headers.get(wnid, 0))
+        for wnid, start in last_headers.items():  # The tars are not scanned, but a download fills this part last.
+            if not any(read_file(paths[shards[wnid]], start, _BLOCK)):
+                builder.extra.setdefault("unfilled", os.fspath(paths[shards[wnid]]))
         return
     no_labels = LabelMembers(None, lambda _: None)  # The name of its tar is each image's class.
     for shard, path in enumerate(paths):

@@ -72,7 +72,7 @@ def finished_tars(index: Index, has_old_reading: bool) -> TarSource:
     require(
         has_old_reading or not unfilled,
         f"{unfilled} has a long run of zeros in the place of members, as an unfinished download does. Copy it again "
-        "or, if it is whole, unpack it.",
+        "or, if it is whole, pack its files into a new tar.",
     )
     return TarSource(index)
 

@@ -162,6 +162,14 @@ def from_imagenet22k_with_its_index(root):
     return f"{text}:extra={root}/extra"
 
 
+def test_an_unfinished_tar_is_refused_with_the_index_of_imagenet22k_too(tmp_path):
+    text = from_imagenet22k_with_its_index(tmp_path)
+    content = (tmp_path / "1.tar").read_bytes()
+    (tmp_path / "1.tar").write_bytes(content[:512].ljust(len(content), b"\0"))
+    with pytest.raises(UsageError, match=r"1\.tar has a long run of zeros"):
+        opened(text)
+
+
 MAKERS = [photo_folder, *(value for key, value in list(globals().items()) if key.startswith("from_"))]
 
 
