@@ -13,7 +13,7 @@ from jssl.data.sources.index import IndexBuilder, IndexedSource, cached_index
 from jssl.data.sources.subset import Subset
 from jssl.data.windows.listed import ListedWindows
 from jssl.data.windows.rasters import read_header
-from jssl.data.windows.source import SCENE_WINDOWS, Shrinking, cut, is_scene
+from jssl.data.windows.source import Shrinking, cut, is_scene
 
 log = logging.getLogger(__name__)
 
@@ -47,11 +47,10 @@ def cut_by_file(sources: Sequence[Source], config: DataConfig, key: str, shrinki
 
 
 def needs_windows(path: str, shrinking: Shrinking) -> bool:
-    """Whether a file is a slide or a large GeoTIFF. For an encoder that knows windows, a few of them a side will do."""
+    """Whether a file is a slide or a large GeoTIFF."""
     if suffix(path) in _NEVER_SCENES or not (header := read_header(path)):
         return False
-    holds_several = shrinking.knows_windows and max(header.shape) >= SCENE_WINDOWS * (shrinking.default_window or 0)
-    return is_scene(header, shrinking.crop) or (header.is_scene and holds_several)
+    return is_scene(header, shrinking.crop) or shrinking.spans_windows(header)
 
 
 def _scenes_among(source: Source, shrinking: Shrinking) -> list[int]:

@@ -32,7 +32,7 @@ from jssl.data.pixels.values import Planes
 from jssl.data.sources.base import read_file
 from jssl.data.sources.folder import suffix
 from jssl.data.unreadable import Unreadable
-from jssl.data.windows.scale import Georeference, PixelSize, microscope_pixel_size
+from jssl.data.windows.scale import Georeference, PixelSize, ground_of, microscope_pixel_size
 from jssl.data.windows.slide_files import vendor_of_parts
 from jssl.data.windows.tiles import Box, OpenFile, Page, PageReader, Tiles, tile_reader
 from jssl.errors import UsageError, require
@@ -87,6 +87,19 @@ def tiff_header(source: str | io.BytesIO, offset: int = 0, size: int | None = No
         series = _specimen(file)
         is_slide = file.is_svs or file.is_ndpi or bool(openslide_vendor(file))
         return RasterHeader(_shape(series), is_slide, file.is_geotiff or series.keyframe.is_tiled)
+    return None
+
+
+def pixel_size_in(content: bytes) -> PixelSize | None:
+    """The pixel size that the bytes of a scene or a slide state."""
+    if ground := ground_of(content):
+        return ground.georeference.pixel_size
+    with (
+        contextlib.suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        tifffile.TiffFile(io.BytesIO(content)) as file,
+    ):
+        return microscope_pixel_size(file, _specimen(file).keyframe)
     return None
 
 

@@ -168,6 +168,11 @@ class Shrinking:
         """Whether the images are to be embedded. No file's windows or values may then depend on the others."""
         return self.default_window is not None
 
+    def spans_windows(self, header: RasterHeader) -> bool:
+        """For an encoder that knows windows, a GeoTIFF of a few of them a side is a scene."""
+        least = SCENE_WINDOWS * (self.default_window or 0)
+        return self.knows_windows and header.is_scene and max(header.shape) >= least
+
 
 def cut(
     sources: Sequence[Source], config: DataConfig, key: str, shrinking: Shrinking, *, may_be_empty: bool = False
@@ -249,8 +254,9 @@ def _refuse_scenes_in_shards(sources: Sequence[Source], config: DataConfig, shri
     if not (config.window_size or shrinking.by_file):
         remedy += " and set data.window_size=256"
     for source in _some_of(sources):
-        for name, header in headers_in_shards(source):
+        for name, header in headers_in_shards(source, with_largest=shrinking.by_file):
             is_shrunk = _is_large(header, shrinking.crop or 224) and is_scene(header, shrinking.crop)
+            is_shrunk |= shrinking.spans_windows(header)
             require(not is_shrunk, _would_shrink(name, header, config, remedy))
 
 

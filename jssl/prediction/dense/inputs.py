@@ -1,6 +1,7 @@
 """Opens the images, and finds which of them are scenes, to be swept at the scale that the head was trained at."""
 
 import dataclasses
+import io
 import itertools
 import logging
 import os
@@ -14,8 +15,8 @@ from jssl.data.sources.base import Source
 from jssl.data.sources.folder import suffix
 from jssl.data.sources.user_source import names_user_source
 from jssl.data.windows import Shrinking, WindowSource
-from jssl.data.windows.rasters import read_header
-from jssl.data.windows.scale import ground_of
+from jssl.data.windows.rasters import read_header, tiff_header
+from jssl.data.windows.scale import PixelSize, ground_of
 from jssl.errors import require
 from jssl.inference.embedding import Images, as_sequence, holds_paths, open_images
 from jssl.prediction.dense.model import DenseModel
@@ -41,7 +42,8 @@ class Inputs(NamedTuple):
     whole: list[int]  # Those that are decoded whole.
     scenes: dict[int, PictureInFile]
     side: int  # Of the windows of a scene.
-    longest_whole: int | None  # An image that is decoded whole is swept too, if it is longer than this.
+    longest: int | None  # A scene that is decoded whole is swept too, if it is longer than this.
+    cuts_any: bool  # So is any other such image.
     is_in_memory: bool  # Whether the caller gave the pixels themselves.
 
     @property
@@ -76,14 +78,14 @@ def open_inputs(model: DenseModel, images: Images, is_map: bool = False) -> Inpu
     are_paths = holds_paths(items)
     has_scenes = are_paths and may_cut and (cuts_any or _has_scenes(items, config, longest))
     if has_scenes or cuts_any:
-        _require_fit(model, side)
+        require_fit(model, side)
     if has_scenes:
         config = dataclasses.replace(config, window_size=side, window_min_usable=_LEAST_USABLE)
     else:
         config = dataclasses.replace(config, window_size=0, pixel_size=None)
     is_source = are_paths and len(items) == 1
     dataset, is_in_memory = open_images(
-        items[0] if is_source else items, head.spec.reading.pixels, config, Shrinking(sweeps_whole=cuts_any), KEY
+        items[0] if is_source else items, head.spec.reading.pixels, config, Shrinking(sweeps_whole=True), KEY
     )
     uncut = [source.images if isinstance(source, WindowSource) else source for source in dataset.sources]
     whole: list[int] = []
@@ -101,7 +103,7 @@ def open_inputs(model: DenseModel, images: Images, is_map: bool = False) -> Inpu
                 scenes[first + found.image] = PictureInFile(source, file, zoom if is_rescaled else 1.0)
             else:
                 whole.append(first + found.image)
-    return Inputs(_like(dataset, uncut), whole, scenes, side, longest if cuts_any else None, is_in_memory)
+    return Inputs(_like(dataset, uncut), whole, scenes, side, longest if may_cut else None, cuts_any, is_in_memory)
 
 
 def _like(dataset: data.Dataset, sources: Sequence[Source]) -> data.Dataset:
@@ -111,7 +113,7 @@ def _like(dataset: data.Dataset, sources: Sequence[Source]) -> data.Dataset:
     return other
 
 
-def _require_fit(model: DenseModel, side: int) -> None:
+def require_fit(model: DenseModel, side: int) -> None:
     views = model.dense.views
     tokens = max(encoded // views.patch for _, encoded, _ in views.in_scenes(side)) ** 2
     require(
@@ -144,9 +146,31 @@ def _is_scene(path: str, longest: int) -> bool:
     return header.is_slide or (max(header.shape) > longest and (header.is_scene or ground_of(path) is not None))
 
 
+def holds_scene(content: bytes) -> bool:
+    """Whether a record of a tar or a table is a slide, or is georeferenced or tiled."""
+    header = tiff_header(io.BytesIO(content))
+    return bool(header and (header.is_slide or header.is_scene)) or ground_of(content) is not None
+
+
+def require_scale(model: DenseModel, inputs: Inputs, name: str, own: PixelSize) -> None:
+    """Only files are resampled, so a record of a tar or a table must have the map's pixel size already."""
+    wanted = inputs.images.config.pixel_size or _trained_pixel_size(model)
+    if wanted:
+        require(
+            1 / _SAME_SIZE < wanted / own.value < _SAME_SIZE,
+            f"The pixels of {name} are {own}, but those of the map must be {wanted:.4g}. Only files are resampled, so "
+            "save it as one, or keep its own scale with data.pixel_size=0.",
+        )
+
+
+def _trained_pixel_size(model: DenseModel) -> float | None:
+    """None if the user wants each file's own."""
+    return None if model.options.data.get("pixel_size") == 0 else model.dense.pixel_size
+
+
 def _zoom(model: DenseModel, source: WindowSource, file: int) -> float:
     """Gives how many of a scene's pixels lie along one of the size that the head was trained at."""
-    trained = model.dense.pixel_size
+    trained = _trained_pixel_size(model)
     if source.config.pixel_size or not trained:
         return source.grid(file).zoom
     path = source.path(file)

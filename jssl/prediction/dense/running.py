@@ -17,9 +17,10 @@ from jssl.data.feeds.preview import raw_to_rgb
 from jssl.data.pixels.conform import conform
 from jssl.data.pixels.decode import Decoded
 from jssl.data.sources.folder import suffix
-from jssl.data.windows.scale import Georeference, Tag, ground_of
+from jssl.data.windows.rasters import pixel_size_in
+from jssl.data.windows.scale import Georeference, PixelSize, Tag, ground_of
 from jssl.errors import UsageError, require
-from jssl.prediction.dense.inputs import MAY_BE_GEOREFERENCED, Inputs
+from jssl.prediction.dense.inputs import MAY_BE_GEOREFERENCED, Inputs, holds_scene, require_fit, require_scale
 from jssl.prediction.dense.maps import Map, Tile, only_where, preview_step, previewed
 from jssl.prediction.dense.model import DenseModel
 from jssl.prediction.dense.sweep import PictureInFile, PictureInMemory, Row, Sweep, present_in
@@ -42,6 +43,7 @@ class _Image(NamedTuple):
     layout: Any = None  # Where its windows lie.
     rgb: np.ndarray | None = None
     large: Decoded | None = None  # If it is to be swept, it has no windows yet.
+    pixel_size: PixelSize | None = None  # Of a record that would be resampled if it were a file.
 
 
 def predicted(
@@ -74,7 +76,10 @@ def _of_whole_images(
     ):
         for image, outputs in model.encoded(_readable(counted, inputs.is_in_memory)):
             shape = image.present.shape[0], image.present.shape[1]
+            if image.pixel_size:
+                require_scale(model, inputs, image.name, image.pixel_size)
             if image.large:
+                require_fit(model, inputs.side)
                 sweep = Sweep(
                     PictureInMemory(image.large), inputs.images.pixels, views, inputs.side, image.number in shown
                 )
@@ -121,13 +126,22 @@ def _read_whole(inputs: Inputs, views: Views, shown: Collection[int], position: 
         shape = decoded.pixels.shape[:2]
         image = _Image(number, images.name(number), _tags(inputs, number, shape), present_in(decoded, pixels))
         raw = conform(decoded, pixels)
-        if inputs.longest_whole and max(shape) > inputs.longest_whole:
+        is_large = inputs.longest is not None and max(shape) > inputs.longest
+        scene = _scene_in_shard(inputs, number) if is_large or images.config.pixel_size else None
+        if scene:
+            image = image._replace(pixel_size=pixel_size_in(scene))
+        if is_large and (inputs.cuts_any or scene):
             return {"image": image._replace(large=decoded), "windows": []}
         windows, layout = _fitting(views, shape, inputs.side).cut(raw, pixels.nodata)
     except data.Unreadable as error:
         return {"unreadable": (images.name(number), str(error))}
     rgb = raw_to_rgb(previewed(raw, 0, 0, preview_step(shape)), pixels) if number in shown else None
     return {"image": image._replace(layout=layout, rgb=rgb), "windows": windows}
+
+
+def _scene_in_shard(inputs: Inputs, number: int) -> bytes | None:
+    record = None if inputs.files(number) else inputs.images.record(number)
+    return record if isinstance(record, bytes) and holds_scene(record) else None
 
 
 def _fitting(views: Views, shape: tuple[int, ...], side: int) -> Views:

@@ -59,6 +59,26 @@ def test_the_remedy_names_no_window_if_there_is_one_already(scene, tmp_path):
         open_for(path, 96, window_size=128)
 
 
+@pytest.mark.parametrize("folder", ["", "train/forest/"])
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_one_among_many_tiles_is_found_when_they_are_embedded(folder, is_listed, scene, tmp_path):
+    tile = encoded(np.zeros((8, 8, 3), np.uint8))
+    members = {f"{folder}{number:02}.png": tile for number in range(40)} | {f"{folder}01a.tif": scene}
+    path = write_tar(tmp_path / "a.tar", members)
+    if is_listed:
+        source = opened(path).sources[0]
+        path = write(tmp_path / "a.txt", "\n".join(map(source.listed_name, range(1, 41))).encode())
+    with pytest.raises(UsageError, match=r"01a\.tif " + REFUSAL):
+        open_for(path, 96, default_window=96)
+
+
+def test_a_few_windows_a_side_make_a_scene_for_an_encoder_that_knows_them(scene, tmp_path):
+    config = DataConfig(path=str(in_a_tar(tmp_path, scene)))
+    assert len(open_dataset(config, shrinking=Shrinking(224, 512, knows_windows=True))) == 1
+    with pytest.raises(UsageError, match=REFUSAL):
+        open_dataset(config, shrinking=Shrinking(224, 256, knows_windows=True))
+
+
 def test_a_stored_run_keeps_it(scene, tmp_path):
     assert len(open_for(in_a_tar(tmp_path, scene), 96, split_version=2)) == 1
 

@@ -155,12 +155,32 @@ def test_a_head_of_tiles_asks_whether_a_large_picture_is_a_scene(segment):
     assert (swept == classes).mean() > max((shrunk == classes).mean(), 0.9)
 
 
-def test_a_large_scene_in_a_tar_is_swept_with_a_window(segment, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [("segment", {}), ("segment", {"window_size": 16}), pytest.param("depth", {}, marks=pytest.mark.slow)],
+)
+def test_a_large_scene_in_a_tar_gives_the_map_of_its_file(world, task, settings, tmp_path, monkeypatch):
     monkeypatch.setattr("jssl.data.windows.source._is_large", lambda *_: True)
-    image, classes = blocks((120, 160))
-    shard = write_tar(tmp_path / "a.tar", {"a.tif": write_scene(tmp_path / "a.tif", image).read_bytes()})
-    (swept,) = dense.predict(open_head(segment), str(shard), Options(data={"window_size": 16}, workers=0)).maps
-    assert (swept == classes).mean() > 0.9
+    scene = write_scene(tmp_path / "a.tif", blocks((120, 160))[0])
+    shard = write_tar(tmp_path / "a.tar", {"a.tif": scene.read_bytes()})
+    head, options = open_head(finished_run(world, task)), Options(data=settings, workers=0)
+    np.testing.assert_allclose(*(dense.predict(head, str(x), options).maps[0] for x in (shard, scene)), rtol=1e-5)
+
+
+def test_a_scene_in_a_tar_must_have_the_pixel_size_of_the_map(segment, tmp_path):
+    scene = write_scene(tmp_path / "a.tif", blocks((120, 160))[0])
+    shard = write_tar(tmp_path / "a.tar", {"a.tif": scene.read_bytes()})
+    head = open_head(segment)
+
+    def shape(path, trained, **settings):
+        spec = dataclasses.replace(head.spec, options=head.spec.options | {"pixel_size": trained, "pixel_unit": "m"})
+        found = dense.predict(dataclasses.replace(head, spec=spec), str(path), Options(data=settings, workers=0))
+        return found.maps[0].shape
+
+    assert shape(shard, 0.5) == shape(shard, 1.0, pixel_size=0) == shape(scene, 1.0, pixel_size=0) == (120, 160)
+    for trained, settings in (1.0, {}), (0.5, {"pixel_size": 1.0}):
+        with pytest.raises(UsageError, match=r"are 0\.5 m, but those of the map must be 1\. .*save it as one"):
+            shape(shard, trained, **settings)
 
 
 def test_the_glass_of_a_slide_has_no_class(segment, tmp_path):
